@@ -1,0 +1,7 @@
+"""The [predict] section."""
+
+from gputrim.common.config.section import Section
+
+
+class PredictSettings(Section):
+    """How much history a prediction needs, and how cautious it is."""

@@ -1,0 +1,7 @@
+"""The [priority] section."""
+
+from gputrim.common.config.section import PolicySection
+
+
+class PrioritySettings(PolicySection):
+    """The bounded boost for short jobs."""

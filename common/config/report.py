@@ -1,0 +1,7 @@
+"""The [report] section."""
+
+from gputrim.common.config.section import Section
+
+
+class ReportSettings(Section):
+    """Reports and metrics."""

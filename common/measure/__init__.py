@@ -1,0 +1,1 @@
+"""GPU sources and the node agent."""

@@ -1,0 +1,1 @@
+"""Runs the policies over a recorded history."""

@@ -1,0 +1,1 @@
+"""Reports for terminals, files, pages and Prometheus."""

@@ -1,0 +1,1 @@
+"""The control loop, its API, and the executor that carries out decisions."""

@@ -1,0 +1,1 @@
+"""Runs, timelines and decisions, in SQLite or PostgreSQL."""

@@ -1,0 +1,1 @@
+"""Files that other programs load: Slurm hooks, systemd units, rules and dashboards."""

@@ -1,0 +1,1 @@
+"""Lets a job tell gputrim how much useful work it has done."""

@@ -1,0 +1,1 @@
+"""Ray in, records out; decisions in, Ray out."""

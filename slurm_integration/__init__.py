@@ -1,0 +1,1 @@
+"""Slurm in, records out; decisions in, Slurm out."""
