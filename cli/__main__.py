@@ -1,0 +1,3 @@
+from gputrim.cli.main import main
+
+main()

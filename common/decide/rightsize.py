@@ -1,0 +1,148 @@
+"""Rightsizing: what a job should be given in place of what it asked for.
+
+Invariants: a trim rests on the workload's own measured runs or on a stated need; it never
+shortens a time limit; and whatever stands in its way turns it into advice with that reason.
+"""
+
+from dataclasses import dataclass
+
+from gputrim.common.config.root import Config
+from gputrim.common.decide.supply import Supply
+from gputrim.common.decide.trims import Case, Need, Terms, Trim, cheaper_type, fewer_gpus, share
+from gputrim.common.records.decisions import Action, Decision, Evidence, Mode, Policy
+from gputrim.common.records.forecasts import Basis, Estimate, Forecast
+from gputrim.common.records.jobs import Job, Resources
+from gputrim.common.units import format_duration, format_size
+
+__all__ = ["Terms", "describe", "notice", "rightsize"]
+
+# A view of the cluster that is this many looks old no longer says whether GPUs are scarce.
+_STALE_AFTER_LOOKS = 10
+_STALE_AFTER_AT_LEAST_S = 120
+
+
+@dataclass(frozen=True, slots=True)
+class _Leave:
+    reason: str
+
+
+def rightsize(
+    job: Job, forecast: Forecast | None, supply: Supply, terms: Terms, config: Config, now: float
+) -> Decision:
+    forecast = forecast or Forecast()
+    mode = config.mode_for(config.rightsize, job)
+    choice = _choose(job, forecast, supply, terms, config, now)
+    action, reason, resources = Action.LEAVE, choice.reason, None
+    if isinstance(choice, Trim):
+        action, resources = Action.TRIM, choice.resources
+        if choice.obstacle:
+            mode = Mode.OBSERVE if mode is Mode.OBSERVE else Mode.ADVISE
+            reason = f"{reason}; not applied, because {choice.obstacle}"
+    return Decision(
+        policy=Policy.RIGHTSIZE,
+        action=action,
+        job=job,
+        at=now,
+        mode=mode,
+        reason=reason,
+        evidence=_evidence(forecast, terms),
+        resources=resources,
+    )
+
+
+def _choose(
+    job: Job, forecast: Forecast, supply: Supply, terms: Terms, config: Config, now: float
+) -> Trim | _Leave:
+    if terms.opted_out:
+        return _Leave("its owner opted out")
+    if job.is_rerun:
+        return _Leave("it is being rerun with its original request")
+    if job.requested.is_share or not job.requested.gpus:
+        return _Leave("it asks for less than a whole GPU")
+    stale_s = max(_STALE_AFTER_LOOKS * config.service.interval_s, _STALE_AFTER_AT_LEAST_S)
+    if now - supply.at > stale_s:
+        return _Leave("gputrim has no recent view of the cluster")
+    need = _need(forecast, terms, config, now)
+    if isinstance(need, _Leave):
+        return need
+
+    pools = [pool for pool in supply.pools if pool.serves(job.partition)]
+    case = Case(job, need, forecast, pools, terms, config)
+    results = [option(case) for option in (fewer_gpus, share, cheaper_type)]
+    trims = [result for result in results if isinstance(result, Trim)]
+    if not trims:
+        return _Leave(next(result for result in results if isinstance(result, str)))
+    best = min(trims, key=lambda trim: trim.obstacle is not None)
+    every = config.rightsize.control_every
+    if not best.obstacle and not need.stated and every and terms.draw < 1 / every:
+        return _Leave(f"one run in {every} is left untrimmed, to measure the workload alone")
+    return best
+
+
+def _need(forecast: Forecast, terms: Terms, config: Config, now: float) -> Need | _Leave:
+    if forecast.suspended:
+        return _Leave(forecast.suspended)
+    if forecast.reserves_pool:
+        return _Leave("it reserves GPU memory up front, so its real need is unknown")
+    memory, busy = forecast.gpu_memory_mib, forecast.busy
+    if (stated_mib := terms.stated_memory_mib) is not None:
+        seen_mib = memory.point if memory and _is_own(memory) else 0
+        reason = f"its owner stated a need of {format_size(stated_mib)}"
+        if memory and seen_mib > stated_mib:
+            stated_mib = round(memory.bound)
+            reason += f", but it has used {format_size(seen_mib)}"
+        own_busy = busy.bound if busy and _is_own(busy) else None
+        return Need(stated_mib, own_busy, reason, stated=True)
+    if memory is None:
+        return _Leave("gputrim has not measured enough runs of this workload")
+    expires_s = config.rightsize.history_expires_s
+    if forecast.last_run_at is not None and now - forecast.last_run_at > expires_s:
+        return _Leave(f"this workload has not run for over {format_duration(expires_s)}")
+    if busy is None:
+        return _Leave("gputrim has not measured how busy this workload keeps a GPU of its own")
+    used = f"used {format_size(memory.point)} and kept the GPU {busy.point:.0%} busy"
+    if _is_own(memory) and _is_own(busy):
+        return Need(memory.bound, busy.bound, f"{memory.runs} earlier runs {used}")
+    doubt = "gputrim has not measured enough runs of this very workload"
+    return Need(memory.bound, busy.bound, f"{memory.runs} similar runs {used}", doubt=doubt)
+
+
+def _is_own(estimate: Estimate) -> bool:
+    return estimate.basis is Basis.OWN_RUNS
+
+
+def _evidence(forecast: Forecast, terms: Terms) -> Evidence:
+    evidence: dict[str, float | str] = {}
+    if terms.stated_memory_mib is not None:
+        evidence["stated_gpu_memory_mib"] = terms.stated_memory_mib
+    for name in ("gpu_memory_mib", "busy", "runtime_s", "gpus_used"):
+        estimate: Estimate | None = getattr(forecast, name)
+        if estimate:
+            evidence[f"predicted_{name}"] = round(estimate.point, 3)
+            evidence[f"bound_{name}"] = round(estimate.bound, 3)
+    if basis := forecast.gpu_memory_mib or forecast.runtime_s:
+        evidence |= {"runs": basis.runs, "basis": basis.basis.value}
+    return evidence
+
+
+def describe(resources: Resources) -> str:
+    kind = f"{resources.gpu_type} " if resources.gpu_type else ""
+    if resources.gpu_memory_mib is not None:
+        return f"{format_size(resources.gpu_memory_mib)} of a shared {kind}GPU"
+    return f"{resources.gpus:g} {kind}GPU{'s' if resources.gpus > 1 else ''}"
+
+
+def notice(decision: Decision, opt_out: str = "add '#GPUTRIM off' to the script") -> str | None:
+    """The one line that the owner sees, if there is anything to say."""
+    if decision.resources is None or decision.mode is Mode.OBSERVE:
+        return None
+    asked, given = decision.job.requested, decision.resources
+    change = describe(given)
+    if given.time_limit_s and given.time_limit_s != asked.time_limit_s:
+        change += f" for up to {format_duration(given.time_limit_s)}"
+    if decision.mode is Mode.ADVISE:
+        return f"gputrim: asked for {describe(asked)}; {change} would do: {decision.reason}."
+    return (
+        f"gputrim: asked for {describe(asked)}, given {change}: {decision.reason}. "
+        f"If it fails it reruns as asked. To opt out, {opt_out}."
+    )
