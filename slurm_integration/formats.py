@@ -129,7 +129,7 @@ def _count(text: str) -> int:
     match = _SIZE.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not a count")
-    return round(float(match[1]) * (_MIB[match[2].upper()] * 1024 if match[2] else 1))
+    return round(float(match[1]) * (_MIB[match[2].upper()] * 1024**2 if match[2] else 1))
 
 
 def expand_hosts(text: str) -> list[str]:
