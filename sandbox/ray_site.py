@@ -1,0 +1,93 @@
+"""gputrim's service and agents on a throw-away Ray cluster."""
+
+import json
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from gputrim.common.config.root import load_config
+from gputrim.common.errors import GputrimError
+from gputrim.sandbox.ray_cluster import RayCluster, RayNode, free_port
+from gputrim.sandbox.waiting import wait_for
+
+Settings = Mapping[str, Any]
+
+
+class RaySite:
+    """`settings` are those of gputrim.toml, with a dictionary for each section."""
+
+    def __init__(self, cluster: RayCluster, settings: Settings | None = None) -> None:
+        self.cluster = cluster
+        self.processes: dict[str, subprocess.Popen[str]] = {}  # "service", and each node's name
+        defaults = {
+            "scheduler": "ray",
+            "mode": "enforce",
+            "state_dir": str(cluster.folder / "state"),
+            "run_dir": str(cluster.folder / "run"),
+            "service": {"port": free_port(), "interval_s": 1},
+            "agent": {"source": "simulated", "interval_s": 0.5, "guard_interval_s": 0.25},
+            "ray": {"address": cluster.address},
+        }
+        self._settings = _merged(defaults, settings or {})
+        _write_toml(cluster.config_file, self._settings)
+        self.config = load_config(cluster.config_file)
+
+    def __enter__(self) -> Self:
+        try:
+            for node in self.cluster.nodes:
+                if node.gpu_memory_mib:
+                    self.start_agent(node)
+            self.start_service()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in list(self.processes):
+            self.kill(name)
+
+    def start_service(self) -> None:
+        self.config.api_socket.unlink(missing_ok=True)
+        service = self._start("service", "serve", self.cluster.config_file)
+        wait_for("the service", lambda: self.config.api_socket.exists() or service.poll())
+        if service.poll():
+            raise GputrimError(f"the service did not start:\n{self.log('service')[-3000:]}")
+
+    def start_agent(self, node: RayNode) -> None:
+        own = {
+            "state_dir": str(self.cluster.folder / f"state-{node.name}"),
+            "agent": {"node": node.name, "simulated_gpus_dir": str(self.cluster.cards_dir(node))},
+        }
+        config_file = self.cluster.folder / f"agent-{node.name}.toml"
+        _write_toml(config_file, _merged(self._settings, own))
+        self._start(node.name, "agent", config_file)
+
+    def kill(self, name: str) -> None:
+        process = self.processes.pop(name)
+        process.kill()
+        process.wait()
+
+    def log(self, name: str) -> str:
+        return (self.cluster.folder / f"{name}.log").read_text()
+
+    def _start(self, name: str, command: str, config_file: Path) -> subprocess.Popen[str]:
+        with (self.cluster.folder / f"{name}.log").open("a") as log:
+            self.processes[name] = self.cluster.spawn(
+                "gputrim", command, "--config", str(config_file), stdout=log, stderr=log
+            )
+        return self.processes[name]
+
+
+def _merged(base: Settings, changes: Settings) -> Settings:
+    return {**base} | {
+        name: _merged(base.get(name, {}), value) if isinstance(value, Mapping) else value
+        for name, value in changes.items()
+    }
+
+
+def _write_toml(path: Path, settings: Settings) -> None:
+    # JSON with " = " between key and value is a TOML inline table.
+    lines = (f"{k} = {json.dumps(v, separators=(', ', ' = '))}\n" for k, v in settings.items())
+    path.write_text("".join(lines))
