@@ -6,8 +6,9 @@ from operator import attrgetter
 
 from gputrim.common.config.predict import PredictSettings
 from gputrim.common.predict.ledger import Ledger, least_gpu_memory_mib
+from gputrim.common.predict.names import name_key
 from gputrim.common.predict.recent import Recent
-from gputrim.common.predict.runtime import RuntimeModel, name_pattern
+from gputrim.common.predict.runtime import RuntimeModel
 from gputrim.common.predict.tally import Tally
 from gputrim.common.predict.track_record import Margin, TrackRecord
 from gputrim.common.records.forecasts import Basis, Estimate, Forecast
@@ -169,8 +170,7 @@ def _measured_keys(job: Job) -> tuple[_Key, ...]:
 
 
 def _imported_keys(job: Job) -> tuple[_Key, ...]:
-    """Accounting holds no scripts, so a live job may match an imported one by name alone."""
-    by_name = (Basis.IMPORTED, (job.user, name_pattern(job.name)))
+    by_name = (Basis.IMPORTED, name_key(job))
     if job.workload is None:
         return (by_name,)
     return (Basis.IMPORTED, job.workload.key), (Basis.IMPORTED, job.workload.family), by_name

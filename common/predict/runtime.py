@@ -7,14 +7,13 @@ quantile of the votes that covers 95% of them.
 """
 
 import math
-import re
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gputrim.common.predict.names import name_pattern
 from gputrim.common.predict.recent import Recent
 from gputrim.common.records.jobs import Job, State
 
@@ -23,11 +22,10 @@ Array = NDArray[np.float64]
 COVERAGE = 0.95
 _NO_LIMIT_S = 366 * 86400.0
 _AT_LIMIT = 0.98
-_DIGITS = re.compile(r"\d+")
 _USER_RUNS, _REQUEST_RUNS, _SITE_RUNS = 80, 24, 16
 
 # A run is a row of these. A difference d counts as log(1 + min(d, cap)); a cap of e - 1 makes it
-# "same or not". The weight is where learning starts: -1.1 means "a third of the vote if it differs".
+# "same or not". The weight is where learning starts: -1.1 leaves a third of the vote.
 _SAME = math.e - 1
 _COLUMNS = {
     "user": (_SAME, -3.0),
@@ -72,12 +70,6 @@ class _Votes(NamedTuple):
     weights: Array  # sum to 1
     runtimes_s: Array
     at_limit: Array
-
-
-@lru_cache(maxsize=4096)
-def name_pattern(name: str) -> str:
-    """The same for "run-7" and "run-12"."""
-    return _DIGITS.sub("#", name)
 
 
 def reached_limit(job: Job) -> bool:
