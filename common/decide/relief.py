@@ -1,0 +1,158 @@
+"""Which idle jobs are worth releasing: those whose GPUs a waiting job could use, and those that
+keep a paid node running."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gputrim.common.records.jobs import Job, Node, RunKey, Slot, Snapshot
+
+_ROUNDING = 1e-6
+
+
+class Relief(NamedTuple):
+    """Jobs that help only if all of them go, and what they make room for."""
+
+    jobs: tuple[Job, ...]
+    purpose: str
+
+
+@dataclass(slots=True)
+class _Card:
+    busy: float = 0.0  # the part that is held by jobs that stay
+    idle: list[Job] = field(default_factory=list)
+    promised: float = 0.0  # to waiting jobs that were matched earlier in this pass
+
+
+@dataclass(slots=True)
+class _Host:
+    node: Node
+    cards: list[_Card]
+
+
+def reliefs(snapshot: Snapshot, idle: Sequence[Job], leaving: set[RunKey]) -> Iterator[Relief]:
+    """No more of `idle` than is needed, earlier ones first. `leaving` jobs are as good as gone."""
+    if not idle:
+        return
+    rank = {job.key: position for position, job in enumerate(idle)}
+    gone = set(leaving)
+    hosts = _hosts(snapshot, idle, rank, leaving)
+    hopeless = set()
+    waiting = (job for job in snapshot.pending if not job.blocked and job.held.gpus > 0)
+    for job in sorted(waiting, key=lambda job: (-(job.priority or 0), job.submitted_at)):
+        held = job.held
+        shape = (job.partition, job.reservation, held.gpu_type, held.gpus, held.nodes)
+        if shape in hopeless:
+            continue
+        victims = _make_room(job, hosts, rank, gone)
+        if victims is None:
+            hopeless.add(shape)
+        elif victims:
+            gone.update(victim.key for victim in victims)
+            yield Relief(victims, "another job is waiting for its GPUs")
+        if gone >= rank.keys():
+            return
+    yield from _stoppable(snapshot, rank, gone)
+
+
+def _hosts(
+    snapshot: Snapshot, idle: Sequence[Job], rank: dict[RunKey, int], leaving: set[RunKey]
+) -> list[_Host]:
+    """The nodes that have something to give, card by card."""
+    names = {slot.node for job in idle for slot in job.slots}
+    names.update(node.name for node in snapshot.nodes if node.free_gpus)
+    names.update(s.node for job in snapshot.running if job.key in leaving for s in job.slots)
+    types: dict[str, list[Node]] = defaultdict(list)
+    for node in snapshot.nodes:
+        if node.available and node.name in names:
+            types[node.name].append(node)
+    cards: dict[Node, dict[Slot, _Card]] = {n: {} for nodes in types.values() for n in nodes}
+    for job in snapshot.running:
+        for slot in job.slots:
+            nodes = types.get(slot.node, [])
+            if len(nodes) > 1:
+                nodes = [node for node in nodes if node.gpu_type == job.held.gpu_type]
+            if not nodes:
+                continue
+            card = cards[nodes[0]].setdefault(slot, _Card())
+            if job.key in rank:
+                card.idle.append(job)
+            elif job.key not in leaving:
+                card.busy += _share(job)
+    return [
+        _Host(node, [*held.values(), *(_Card() for _ in range(node.free_gpus))])
+        for node, held in cards.items()
+    ]
+
+
+def _share(job: Job) -> float:
+    return min(1.0, job.held.gpus)
+
+
+def _make_room(
+    job: Job, hosts: list[_Host], rank: dict[RunKey, int], gone: set[RunKey]
+) -> tuple[Job, ...] | None:
+    """The fewest idle jobs that must go for `job` to fit, or None if it cannot."""
+    wanted = job.held
+    partitions = set(job.partition.split(","))
+    hosts = [
+        host
+        for host in hosts
+        if wanted.gpu_type in (None, host.node.gpu_type)
+        and (not host.node.partitions or not partitions.isdisjoint(host.node.partitions))
+        and (host.node.shareable or not wanted.gpu_memory_mib)
+    ]
+    largest = max((host.node.gpus for host in hosts), default=0)
+    if not largest:
+        return None
+    nodes = max(wanted.nodes, math.ceil(wanted.gpus / largest))
+    per_node = math.ceil(wanted.gpus / nodes)
+
+    def cost(victims: list[Job]) -> tuple[int, int]:
+        return len(victims), max((rank[victim.key] for victim in victims), default=0)
+
+    offers = []
+    for host in hosts:
+        usable = [
+            (card, victims)
+            for card in host.cards
+            if (victims := _evictions(card, job, gone)) is not None
+        ]
+        if len(usable) >= per_node:
+            chosen = sorted(usable, key=lambda offer: cost(offer[1]))[:per_node]
+            needed = {victim.key: victim for _, victims in chosen for victim in victims}
+            offers.append(([card for card, _ in chosen], list(needed.values())))
+    if len(offers) < nodes:
+        return None
+    taken = sorted(offers, key=lambda offer: cost(offer[1]))[:nodes]
+    for cards, _ in taken:
+        for card in cards:
+            card.promised += _share(job)
+    return tuple({victim.key: victim for _, victims in taken for victim in victims}.values())
+
+
+def _evictions(card: _Card, job: Job, gone: set[RunKey]) -> list[Job] | None:
+    staying = [other for other in card.idle if other.key not in gone]
+    excess = card.busy + card.promised + sum(map(_share, staying)) + _share(job) - 1
+    victims = []
+    for other in staying:
+        # GPUs inside a reservation go back to it, and help only its own jobs.
+        if excess > _ROUNDING and other.reservation == job.reservation:
+            victims.append(other)
+            excess -= _share(other)
+    return None if excess > _ROUNDING else victims
+
+
+def _stoppable(snapshot: Snapshot, rank: dict[RunKey, int], gone: set[RunKey]) -> Iterator[Relief]:
+    paid: dict[str, dict[RunKey, Job]] = {n.name: {} for n in snapshot.nodes if n.can_stop}
+    for job in snapshot.running:
+        for slot in job.slots:
+            if slot.node in paid:
+                paid[slot.node][job.key] = job
+    for name, jobs in paid.items():
+        staying = jobs.keys() - gone
+        if staying and staying <= rank.keys():
+            gone |= staying
+            yield Relief(tuple(jobs[key] for key in sorted(staying)), f"node {name} can then stop")

@@ -1,0 +1,139 @@
+"""The signs of work that one attempt has shown, kept in a few numbers for each card and node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gputrim.common.config.idle import IdleSettings
+from gputrim.common.records.jobs import Slot
+
+Reading = Mapping[str, float | None]  # by the names in GPU_SERIES or HOST_SERIES
+
+# An idle card that holds a context draws up to 45% of its limit (a T4: 30 of 70 W).
+_WORKING_POWER = 0.6
+# A stuck collective spins one kernel at 70 to 120 W on a card of 300 to 700 W.
+_STUCK_POWER = 0.35
+_STUCK_BUSY = 0.95
+# Profiling counters and links are never quite still.
+_FLOORS = {
+    "busy": 0.0,
+    "memory_busy": 0.0,
+    "sm_activity": 0.001,
+    "tensor_activity": 0.001,
+    "memory_bandwidth": 0.001,
+    "power_share": _WORKING_POWER,
+    "pcie_mib_s": 50.0,
+    "nvlink_mib_s": 50.0,
+}
+_MEMORY_STEP_MIB = 64
+_MISSING_SHARE = 0.05
+
+
+@dataclass(slots=True)
+class Trace:
+    """How long something has been quiet. Time that was not measured does not count as quiet."""
+
+    seen_at: float = 0.0
+    interval_s: float = 0.0
+    quiet_since: float = 0.0
+    missed_s: float = 0.0
+    sign_at: float | None = None
+
+    def see(self, at: float, interval_s: float, sign: bool, max_gap_s: float) -> None:
+        gap_s = at - interval_s - self.seen_at
+        self.missed_s = max(0.0, self.missed_s + gap_s)
+        allowed_s = max_gap_s + _MISSING_SHARE * (at - self.quiet_since)
+        if sign:
+            self.sign_at = self.quiet_since = at
+            self.missed_s = 0.0
+        elif gap_s > max_gap_s or self.missed_s > allowed_s:
+            self.quiet_since = at - interval_s
+            self.missed_s = 0.0
+        self.seen_at, self.interval_s = at, interval_s
+
+    @property
+    def quiet_s(self) -> float:
+        return self.seen_at - self.quiet_since
+
+    def is_fresh(self, now: float, max_gap_s: float) -> bool:
+        return now - self.seen_at <= self.interval_s + max_gap_s
+
+
+@dataclass(slots=True)
+class Part:
+    """One card, or the job's processes on one node."""
+
+    activity: Trace = field(default_factory=Trace)
+    progress: Trace = field(default_factory=Trace)  # activity that a hung job would not show
+    memory_mib: float | None = None
+
+
+@dataclass(slots=True)
+class Watch:
+    cards: dict[Slot, Part] = field(default_factory=dict)
+    hosts: dict[str, Part] = field(default_factory=dict)
+    memory_grew_at: float = 0.0
+    counted_at: float = 0.0  # when its own counter of samples, tokens or requests last rose
+    contradicted_at: float | None = None  # one counter said busy and another said idle
+    serves_requests: bool = False
+    empty: Trace = field(default_factory=Trace)  # a reservation in which nothing runs
+
+    def see_card(
+        self, slot: Slot, at: float, interval_s: float, reading: Reading, settings: IdleSettings
+    ) -> None:
+        card = self.cards.get(slot) or self.cards.setdefault(slot, Part())
+        if at <= card.activity.seen_at:
+            return
+        self._see_memory(card, at, reading.get("memory_mib"))
+        busy, sm_activity = reading.get("busy"), reading.get("sm_activity")
+        active = any((reading.get(name) or 0.0) > floor for name, floor in _FLOORS.items())
+        if not active and busy is None and sm_activity is None:
+            return
+        if (sm_activity == 0 and (busy or 0) > 0.5) or (busy == 0 and (sm_activity or 0) > 0.5):
+            self.contradicted_at = at
+        card.activity.see(at, interval_s, active, settings.max_gap_s)
+        card.progress.see(at, interval_s, active and not _is_stuck(reading), settings.max_gap_s)
+
+    def see_host(
+        self, node: str, at: float, interval_s: float, reading: Reading, settings: IdleSettings
+    ) -> None:
+        host = self.hosts.get(node) or self.hosts.setdefault(node, Part())
+        if at <= host.activity.seen_at:
+            return
+        self._see_memory(host, at, reading.get("host_memory_mib"))
+        cpu_cores, io_mib_s = reading.get("cpu_cores"), reading.get("io_mib_s")
+        counted = (reading.get("work_per_s") or 0.0) > 0
+        if counted:
+            self.counted_at = max(self.counted_at, at)
+        # A rank that waits in a collective spins its CPU, so CPU time alone is not progress.
+        progress = counted or (io_mib_s or 0.0) > settings.io_mib_s_above
+        active = progress or (cpu_cores or 0.0) > settings.cpu_cores_above
+        if active or (cpu_cores is not None and io_mib_s is not None):
+            host.activity.see(at, interval_s, active, settings.max_gap_s)
+            host.progress.see(at, interval_s, progress, settings.max_gap_s)
+
+    def _see_memory(self, part: Part, at: float, memory_mib: float | None) -> None:
+        """Slow growth adds up, because the mark moves only in steps."""
+        if memory_mib is None:
+            return
+        if part.memory_mib is None or memory_mib == 0 or part.memory_mib == 0:
+            grew = part.memory_mib == 0 and memory_mib > 0
+        elif abs(memory_mib - part.memory_mib) >= _MEMORY_STEP_MIB:
+            grew = memory_mib > part.memory_mib
+        else:
+            return
+        part.memory_mib = memory_mib
+        if grew:
+            self.memory_grew_at = max(self.memory_grew_at, at)
+
+
+def _is_stuck(reading: Reading) -> bool:
+    traffic = [reading.get("memory_busy"), reading.get("memory_bandwidth")]
+    known = [share for share in traffic if share is not None]
+    power = reading.get("power_share")
+    return (
+        (reading.get("busy") or 0.0) >= _STUCK_BUSY
+        and bool(known)
+        and max(known) < 0.005
+        and power is not None
+        and power <= _STUCK_POWER
+    )
