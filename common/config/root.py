@@ -28,9 +28,9 @@ SYSTEM_CONFIG = Path("/etc/gputrim/gputrim.toml")
 _MILDEST_FIRST = list(Mode)
 
 
-def _default_state_dir() -> Path:
+def _default_dir(system_wide: str) -> Path:
     if os.geteuid() == 0 or SYSTEM_CONFIG.exists():
-        return Path("/var/lib/gputrim")
+        return Path(system_wide)
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gputrim"
 
 
@@ -43,11 +43,12 @@ class Config(Section):
     """The cluster's name in the store. Clusters that share a database need different ones."""
     mode: Mode = Mode.ADVISE
     """`observe` measures, `advise` also says what it would do, and `enforce` does it."""
-    state_dir: Path = Field(default_factory=_default_state_dir)
+    state_dir: Path = Field(default_factory=lambda: _default_dir("/var/lib/gputrim"))
     """Private files: the SQLite store, the hash key, an agent's spool. `/var/lib/gputrim` for
     root or where a system-wide file exists, otherwise `~/.local/state/gputrim`."""
-    run_dir: Path = Path("/run/gputrim")
-    """Unix sockets, and the notes that hooks leave for the agent."""
+    run_dir: Path = Field(default_factory=lambda: _default_dir("/run/gputrim"))
+    """Unix sockets, and the notes that hooks leave for the agent. `/run/gputrim`, or the same
+    folder in the user's home as `state_dir`."""
 
     service: ServiceSettings = Field(default_factory=ServiceSettings)
     store: StoreSettings = Field(default_factory=StoreSettings)
@@ -66,6 +67,10 @@ class Config(Section):
     @property
     def api_socket(self) -> Path:
         return self.run_dir / "api.sock"
+
+    @property
+    def sqlite_path(self) -> Path:
+        return self.state_dir / "gputrim.db"
 
     def mode_for(self, policy: PolicySection, job: Job) -> Mode:
         general = policy.mode or self.mode

@@ -14,8 +14,9 @@ class ServiceSettings(Section):
     """The address to listen on. Agents on other hosts need one that they can reach."""
     port: int = Field(default=9642, ge=0, le=65535)
     """The TCP port. 0 leaves only the unix socket in `run_dir`."""
-    url: str | None = None
-    """Where agents and commands on other hosts find the service."""
+    url: str | None = Field(default=None, pattern=r"^https?://[^/\s]+/?$")
+    """Where agents and commands on other hosts find the service, such as `http://head:9642`.
+    On the service's own host they use the unix socket."""
     tls_certificate: Path | None = None
     """With `tls_key`, serves the TCP port over TLS."""
     tls_key: Path | None = None

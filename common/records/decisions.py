@@ -65,3 +65,9 @@ class Decision:
 class JournalEntry:
     decision: Decision
     outcome: Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    job: str
+    entries: tuple[JournalEntry, ...]

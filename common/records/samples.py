@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from gputrim.common.records.jobs import RunKey
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProcessReading:
@@ -68,7 +70,6 @@ class NodeSample:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SampleBatch:
     node: str
-    sent_at: float
     after: int  # the sequence that the agent believes the service has reached
     samples: tuple[NodeSample, ...]
 
@@ -79,3 +80,21 @@ class Receipt:
 
     received: int
     saved: int
+    at: float  # the service's clock, by which the agent sets its own
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Moment:
+    """One job's part of one node's sample."""
+
+    key: RunKey
+    node: str
+    at: float
+    interval_s: float  # the part of the sample's time that fell within the run
+    # One for each of its cards there, holding its own part. A figure that cannot be told apart
+    # from a neighbour's is None, and so is every figure of a card that did not answer.
+    gpus: tuple[DeviceReading, ...]
+    host: HostReading | None = None  # None: it has no process there that the agent can see
+    network_mib_s: float | None = None  # the whole node's, InfiniBand included
+    shared: bool = False
+    evicted: bool = False

@@ -1,0 +1,126 @@
+"""The node agent: samples the GPUs, names each process's job, and guards shared cards."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from gputrim.common.config.root import Config
+from gputrim.common.measure.courier import Courier
+from gputrim.common.measure.deadline import Deadline
+from gputrim.common.measure.finder import JobFinder, LocalJob
+from gputrim.common.measure.guard import is_short, overruns
+from gputrim.common.measure.host import HostMeter
+from gputrim.common.measure.source import Card, GpuSource, Readings, within_range
+from gputrim.common.measure.spool import Spool
+from gputrim.common.records.samples import DeviceReading, NodeSample
+from gputrim.common.service.client import ServiceClient
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_SOURCE_TIMEOUT_S = 8
+_SERVICE_TIMEOUT_S = 5
+# After a stall, one reading does not speak for all the time that passed.
+_LONGEST_INTERVALS = 3
+_STALL_S = 5
+
+
+class Agent:
+    def __init__(self, config: Config, source: GpuSource, finder: JobFinder) -> None:
+        self._settings = config.agent
+        self._source = source
+        self._finder = finder
+        self._deadline = Deadline(_SOURCE_TIMEOUT_S)
+        self._host = HostMeter()
+        node = config.agent.node or finder.node
+        spool = Spool(config.state_dir / f"spool-{node}.db", config.agent.spool_limit_mib)
+        self.courier = Courier(node, ServiceClient(config, _SERVICE_TIMEOUT_S), spool)
+        self._sampled_s = time.monotonic()
+        self._has_trimmed_jobs = False
+        self._evicted: set[str] = set()
+        self._failing: set[str] = set()
+
+    def run(self, stop: threading.Event) -> None:
+        settings = self._settings
+        self.courier.deliver()  # sets the clock, and sends what an earlier agent left
+        while True:
+            until_sample_s = self._sampled_s + settings.interval_s - time.monotonic()
+            if self._has_trimmed_jobs and until_sample_s > settings.guard_interval_s:
+                if stop.wait(settings.guard_interval_s):
+                    break
+                self._attempt("guard the cards", self.guard)
+            elif stop.wait(max(until_sample_s, 0)):
+                break
+            else:
+                self.courier.add(self.sample())
+                self.courier.deliver()
+        self.courier.close()
+
+    def sample(self) -> NodeSample:
+        now_s, now = time.monotonic(), self.courier.now()
+        elapsed_s, self._sampled_s = max(now_s - self._sampled_s, 1e-3), now_s
+        readings = self._attempt("read the GPUs", lambda: self._deadline.call(self._source.read))
+        jobs = self._attempt("list the jobs", self._finder.jobs)
+        readings = readings or Readings((), faults=1)
+        faults = readings.faults + (jobs is None)
+        jobs = jobs or ()
+        self._has_trimmed_jobs = any(job.share_mib is not None for job in jobs)
+
+        owners = {pid: job.job_id for job in jobs for pid in job.pids}
+        checked = [within_range(self._placed(card, owners)) for card in readings.cards]
+        devices = tuple(device for device, _ in checked)
+        self._attempt("guard the cards", lambda: self._evict(devices, jobs))
+        gpu_pids = {process.pid for device in devices for process in device.processes or ()}
+        hosts = self._attempt(
+            "read the host", lambda: self._host.jobs(jobs, gpu_pids, elapsed_s, now)
+        )
+        network, infiniband = self._host.traffic_mib_s(elapsed_s)
+        evicted, self._evicted = self._evicted, set()
+        longest_s = max(_LONGEST_INTERVALS * self._settings.interval_s, _STALL_S)
+        return NodeSample(
+            sequence=self.courier.next_sequence(),
+            at=now,
+            interval_s=min(elapsed_s, longest_s),
+            devices=devices,
+            jobs=hosts or (),
+            network_mib_s=network,
+            infiniband_mib_s=infiniband,
+            faults=faults + sum(dropped for _, dropped in checked),
+            evicted=tuple(sorted(evicted)),
+        )
+
+    def guard(self) -> None:
+        devices = [within_range(d)[0] for d in self._deadline.call(self._source.read_memory)]
+        if any(is_short(device, self._settings.guard_above) for device in devices):
+            self._evict(devices, self._finder.jobs())
+
+    def _evict(self, devices: Sequence[DeviceReading], jobs: Sequence[LocalJob]) -> None:
+        for overrun in overruns(devices, jobs, self._settings.guard_above):
+            job_id = overrun.job.job_id
+            log.warning(
+                "job %s is %d MiB over its share of a full card", job_id, overrun.excess_mib
+            )
+            self._finder.evict(overrun.job, overrun.gpu_pids)
+            self._evicted.add(job_id)
+
+    def _placed(self, card: Card, owners: dict[int, str]) -> DeviceReading:
+        reading, processes = card.reading, card.reading.processes
+        if processes:
+            processes = tuple(replace(p, job_id=owners.get(p.pid)) for p in processes)
+        index = self._finder.gpu_index(card.minor, reading.gpu_index)
+        return replace(reading, gpu_index=index, processes=processes)
+
+    def _attempt(self, what: str, step: Callable[[], T]) -> T | None:
+        """One failing part costs only its own readings, and is logged once."""
+        try:
+            result = step()
+        except Exception as error:
+            if what not in self._failing:
+                log.warning("cannot %s: %r", what, error)
+            self._failing.add(what)
+            return None
+        self._failing.discard(what)
+        return result

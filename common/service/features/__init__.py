@@ -1,0 +1,1 @@
+"""What the service does on any scheduler, one feature to a module."""

@@ -1,0 +1,1 @@
+"""Schema migrations, which run whenever a store is opened."""
