@@ -42,7 +42,7 @@ _UNMEASURED = Part()
 def assess(job: Job, watch: Watch, settings: IdleSettings, now: float) -> Assessment:
     if job.kind is Kind.RESERVATION:
         return _assess_reservation(job, watch, settings, now)
-    cards = {slot: watch.cards.get(slot, _UNMEASURED) for slot in job.slots}
+    cards = {slot: watch.card(slot) or _UNMEASURED for slot in job.slots}
     fresh = {s: c for s, c in cards.items() if c.activity.is_fresh(now, settings.max_gap_s)}
     gpus = dict.fromkeys(cards, Activity.NOT_MEASURED)
     if not fresh:

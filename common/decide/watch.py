@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gputrim.common.config.idle import IdleSettings
 from gputrim.common.records.jobs import Slot
+from gputrim.common.records.samples import DeviceReading, HostReading, Moment
 
 Reading = Mapping[str, float | None]  # by the names in GPU_SERIES or HOST_SERIES
 
@@ -69,18 +70,42 @@ class Part:
 
 @dataclass(slots=True)
 class Watch:
-    cards: dict[Slot, Part] = field(default_factory=dict)
+    cards: dict[str, dict[int, Part]] = field(default_factory=dict)  # by node and index
     hosts: dict[str, Part] = field(default_factory=dict)
     memory_grew_at: float = 0.0
     counted_at: float = 0.0  # when its own counter of samples, tokens or requests last rose
     contradicted_at: float | None = None  # one counter said busy and another said idle
     serves_requests: bool = False
     empty: Trace = field(default_factory=Trace)  # a reservation in which nothing runs
+    found_on: str | None = None  # the node where its processes were last seen
+    found_at: float = 0.0
+
+    def see(self, moment: Moment, settings: IdleSettings, *, may_be_vacant: bool = False) -> None:
+        """No process on a node may mean a quiet job, or an agent that cannot find processes.
+
+        It counts as quiet if the job is found on another node, or `may_be_vacant`.
+        """
+        node, at, interval_s = moment.node, moment.at, moment.interval_s
+        for gpu in moment.gpus:
+            self.see_card(Slot(node, gpu.gpu_index), at, interval_s, _of_card(gpu), settings)
+        if moment.host:
+            self.found_on, self.found_at = node, at
+            self.serves_requests |= moment.host.serves_requests
+            self.see_host(node, at, interval_s, _of_host(moment.host), settings)
+        elif may_be_vacant or (
+            self.found_on != node and at - self.found_at <= interval_s + settings.max_gap_s
+        ):
+            self.see_host(node, at, interval_s, {"cpu_cores": 0, "io_mib_s": 0}, settings)
+
+    def card(self, slot: Slot) -> Part | None:
+        return self.cards.get(slot.node, {}).get(slot.gpu_index)
 
     def see_card(
         self, slot: Slot, at: float, interval_s: float, reading: Reading, settings: IdleSettings
     ) -> None:
-        card = self.cards.get(slot) or self.cards.setdefault(slot, Part())
+        card = self.card(slot) or self.cards.setdefault(slot.node, {}).setdefault(
+            slot.gpu_index, Part()
+        )
         if at <= card.activity.seen_at:
             return
         self._see_memory(card, at, reading.get("memory_mib"))
@@ -124,6 +149,31 @@ class Watch:
         part.memory_mib = memory_mib
         if grew:
             self.memory_grew_at = max(self.memory_grew_at, at)
+
+
+def _of_card(gpu: DeviceReading) -> Reading:
+    return {
+        "busy": gpu.busy,
+        "memory_mib": 0 if gpu.processes == () else gpu.memory_mib,  # the rest is the driver's
+        "memory_busy": gpu.memory_busy,
+        "sm_activity": gpu.sm_activity,
+        "tensor_activity": gpu.tensor_activity,
+        "memory_bandwidth": gpu.memory_bandwidth,
+        "power_share": gpu.power_w / gpu.power_limit_w
+        if gpu.power_w and gpu.power_limit_w
+        else None,
+        "pcie_mib_s": gpu.pcie_mib_s,
+        "nvlink_mib_s": gpu.nvlink_mib_s,
+    }
+
+
+def _of_host(host: HostReading) -> Reading:
+    return {
+        "cpu_cores": host.cpu_cores,
+        "host_memory_mib": host.host_memory_mib,
+        "io_mib_s": host.io_mib_s,
+        "work_per_s": sum(host.work_per_s.values()),
+    }
 
 
 def _is_stuck(reading: Reading) -> bool:
