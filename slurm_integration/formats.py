@@ -112,19 +112,19 @@ def parse_tres(text: str) -> Tres:
         kind, _, gpu_type = name.partition(":")
         if gpu_type and kind in counts:
             types.add(gpu_type)
-            counts[kind] += _count(value)
-    counts |= {kind: _count(values[kind]) for kind in counts if kind in values}
+            counts[kind] += parse_count(value)
+    counts |= {kind: parse_count(values[kind]) for kind in counts if kind in values}
     return Tres(
         gpus=counts["gres/gpu"],
         shards=counts["gres/shard"],
         gpu_type=types.pop() if len(types) == 1 else None,
-        cpus=_count(values["cpu"]) if "cpu" in values else None,
+        cpus=parse_count(values["cpu"]) if "cpu" in values else None,
         memory_mib=parse_memory_mib(values.get("mem", "")),
-        nodes=_count(values["node"]) if "node" in values else None,
+        nodes=parse_count(values["node"]) if "node" in values else None,
     )
 
 
-def _count(text: str) -> int:
+def parse_count(text: str) -> int:
     """Slurm prints a count of 2048 as "2K"."""
     match = _SIZE.fullmatch(text)
     if not match:

@@ -8,7 +8,7 @@ from gputrim.common.config.predict import PredictSettings
 from gputrim.common.predict.ledger import Ledger, least_gpu_memory_mib
 from gputrim.common.predict.names import name_key
 from gputrim.common.predict.recent import Recent
-from gputrim.common.predict.runtime import RuntimeModel
+from gputrim.common.predict.runtime import Runtime, RuntimeModel
 from gputrim.common.predict.tally import Tally
 from gputrim.common.predict.track_record import Margin, TrackRecord
 from gputrim.common.records.forecasts import Basis, Estimate, Forecast
@@ -62,16 +62,11 @@ class History:
 
     def forecast(self, job: Job) -> Forecast:
         sources = self._sources(job)
-        runtime = self._runtimes.predict(job)
-        runtime_s = None
-        if runtime:
+        runtime, runtime_s = self.runtime(job), None
+        if runtime and runtime.runs:
             found = self._best(sources, attrgetter("busy"))
-            runtime_s = Estimate(
-                runtime.point_s,
-                runtime.bound_s,
-                runtime.runs,
-                found[1] if found else Basis.RELATIVES,
-            )
+            basis = found[1] if found else Basis.RELATIVES
+            runtime_s = Estimate(runtime.point_s, runtime.bound_s, runtime.runs, basis)
         runs_to_limit = bool(runtime and runtime.runs and runtime.limit_chance > 0.5)
         if not sources:
             return Forecast(runtime_s=runtime_s, runs_to_limit=runs_to_limit)
@@ -96,6 +91,19 @@ class History:
             suspended=(own.suspended if own else None) or self.track_record.suspended,
             last_run_at=nearest.last_run_at,
         )
+
+    def runtime(self, job: Job) -> Runtime | None:
+        """The runtime alone. For a newcomer it is a guess from other users' jobs, with no `runs`."""
+        return self._runtimes.predict(job)
+
+    def gpu_memory(self, job: Job) -> tuple[Estimate | None, bool]:
+        """The GPU memory alone, and whether a trim could rest on it now."""
+        sources = self._sources(job)
+        if not (estimate := self._memory(sources, _GPU_MEMORY)):
+            return None, False
+        nearest = sources[0][0]
+        stopped = nearest.suspended or nearest.reserves_pool or self.track_record.suspended
+        return estimate, estimate.basis is Basis.OWN_RUNS and not stopped
 
     def _sources(self, job: Job) -> _Sources:
         """What is known, nearest first."""

@@ -1,0 +1,1 @@
+"""Reads `sacct` history: text becomes cells, cells become typed rows, rows become attempts."""

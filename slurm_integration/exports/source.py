@@ -1,0 +1,86 @@
+"""Where a history comes from, and which form it has."""
+
+import gzip
+import io
+import itertools
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+import polars as pl
+
+from gputrim.common.config.slurm import SlurmSettings
+from gputrim.common.errors import GputrimError
+from gputrim.slurm_integration.commands import SlurmCommands
+from gputrim.slurm_integration.exports import columns
+from gputrim.slurm_integration.exports.cells import PLACE, Cells
+from gputrim.slurm_integration.exports.delimited import read_delimited
+from gputrim.slurm_integration.exports.fixed_width import read_fixed_width
+from gputrim.slurm_integration.exports.json_export import read_json
+
+FIELDS = (
+    "JobID,JobIDRaw,User,Account,Partition,QOS,JobName,State,Submit,Eligible,Start,End,ElapsedRaw,"
+    "TimelimitRaw,AllocTRES,NTasks,TRESUsageInMax,AdminComment,WorkDir,SubmitLine"
+)
+EXPORT_HINT = f"export with: sacct -a -D -P -S now-90days -o {FIELDS}"
+
+_LIVE_TIMEOUT_S = 1800
+_CHUNK_CHARACTERS = 1 << 24
+_MOST_TITLE_LINES = 50
+_GZIP_MAGIC = b"\x1f\x8b"
+_RULER = re.compile(r"-+( -+)* *")
+_DELIMITER = re.compile(r"""[^\w"' ]+""")
+
+
+def read_live(settings: SlurmSettings, days: int) -> Cells:
+    slurm = SlurmCommands(settings.bin_dir, settings.conf, _LIVE_TIMEOUT_S)
+    window = f"--starttime=now-{days}days"
+    options = ("--allusers", "--duplicates", "--parsable2", "--delimiter=\x1f", window)
+    return _read(io.StringIO(slurm.run("sacct", *options, f"--format={FIELDS}")), "sacct's answer")
+
+
+def read_file(path: Path) -> Cells:
+    """The path "-" is standard input."""
+    from_stdin = path == Path("-")
+    name = "standard input" if from_stdin else str(path)
+    try:
+        with open(sys.stdin.fileno() if from_stdin else path, "rb", closefd=not from_stdin) as raw:  # noqa: PTH123
+            packed = raw.peek(2).startswith(_GZIP_MAGIC)
+            stream = gzip.GzipFile(fileobj=raw) if packed else raw
+            return _read(io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace"), name)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise GputrimError(f"{name} is a damaged gzip file: {error}") from error
+    except OSError as error:
+        raise GputrimError(f"cannot read {name}: {error.strerror}") from error
+
+
+def _read(text: TextIO, name: str) -> Cells:
+    for number, line in enumerate(itertools.islice(text, _MOST_TITLE_LINES), 1):
+        if line.lstrip().startswith("{"):
+            return read_json(line + text.read(), name)
+        headings = {columns.canonical(word) for word in re.findall(r"\w+", line)}
+        if len(headings.intersection(columns.USED)) < 2:
+            continue
+        header, second = line.rstrip("\n"), text.readline()
+        if _RULER.fullmatch(second.rstrip("\n")):
+            return read_fixed_width(header, second, _lines("", text, number + 2))
+        if delimiters := _DELIMITER.findall(header):
+            delimiter = max(delimiters, key=delimiters.count)
+            return read_delimited(header, delimiter, _lines(second, text, number + 1))
+    raise GputrimError(
+        f"{name} has no header line with sacct's column names, or is not UTF-8; {EXPORT_HINT}"
+    )
+
+
+def _lines(first: str, text: TextIO, first_number: int) -> pl.DataFrame:
+    def chunks() -> Iterator[pl.Series]:
+        chunk = first + text.read(_CHUNK_CHARACTERS) + text.readline()
+        while True:
+            yield pl.Series("text", chunk.removesuffix("\n").split("\n"))
+            if not (chunk := text.read(_CHUNK_CHARACTERS) + text.readline()):
+                return
+
+    return pl.concat(chunks()).to_frame().with_row_index(PLACE, offset=first_number)
