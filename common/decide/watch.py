@@ -116,7 +116,7 @@ class Watch:
         if (sm_activity == 0 and (busy or 0) > 0.5) or (busy == 0 and (sm_activity or 0) > 0.5):
             self.contradicted_at = at
         card.activity.see(at, interval_s, active, settings.max_gap_s)
-        card.progress.see(at, interval_s, active and not _is_stuck(reading), settings.max_gap_s)
+        card.progress.see(at, interval_s, active and not is_stuck(reading), settings.max_gap_s)
 
     def see_host(
         self, node: str, at: float, interval_s: float, reading: Reading, settings: IdleSettings
@@ -176,7 +176,7 @@ def _of_host(host: HostReading) -> Reading:
     }
 
 
-def _is_stuck(reading: Reading) -> bool:
+def is_stuck(reading: Reading) -> bool:
     traffic = [reading.get("memory_busy"), reading.get("memory_bandwidth")]
     known = [share for share in traffic if share is not None]
     power = reading.get("power_share")

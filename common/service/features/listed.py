@@ -1,8 +1,14 @@
 """The features that run on every scheduler, in the order in which they decide."""
 
 from gputrim.common.service.feature import Feature
+from gputrim.common.service.features.fair_share import FairShare
+from gputrim.common.service.features.idle import IdleRelease
+from gputrim.common.service.features.keep import Keeps
 from gputrim.common.service.features.why import Why
 
 FEATURES: list[type[Feature]] = [
+    Keeps,
+    IdleRelease,
+    FairShare,
     Why,
 ]
