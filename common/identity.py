@@ -16,6 +16,8 @@ _WORD = re.compile(r"[^\s;&|<>]+|>+|[;&|<\n]")
 _SEPARATORS = frozenset(";&|\n")
 _NUMBER = re.compile(r"[-+.\de]+")
 _PROGRAM = re.compile(r"\.(py|sh|jl|r|m|ipynb|sif)$", re.IGNORECASE)
+_SHIFT = re.compile(r"\b(shift|getopts)\b")
+_LONGEST_VALUE = 1024
 _UNQUOTE = str.maketrans("", "", "'\"")
 
 _SEED_OR_LABEL = re.compile(
@@ -63,20 +65,21 @@ def is_incidental(name: str, value: str) -> bool:
 
 def _with_values(code: str, argv: Sequence[str], environment: Mapping[str, str]) -> str:
     """Puts arguments where the script uses them, so that `--seed $1` is seen to be a seed."""
-    unused = dict(enumerate(argv, 1))
+    values = {**environment, **{str(n): value for n, value in enumerate(argv, 1)}}
+    values["@"] = values["*"] = " ".join(argv)
+    # Hashed when long, so that a script that repeats a variable cannot make the text explode.
+    values = {n: v if len(v) <= _LONGEST_VALUE else _digest(b"", [v]) for n, v in values.items()}
+    used = set()
 
     def value(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        if name in "@*":
-            # Once is enough, and a script that repeats it cannot make the text explode.
-            rest = " ".join(unused.values())
-            unused.clear()
-            return rest
-        if name.isdecimal() and len(name) < 5:
-            return unused.pop(int(name), match[0])
-        return environment.get(name, match[0])[:4096]
+        used.add(name := match[1] or match[2])
+        return values.get(name, match[0])
 
-    return _VARIABLE.sub(value, code) + "\n" + " ".join(unused.values())
+    text = _VARIABLE.sub(value, code)
+    # After a `shift`, a number no longer says which argument it is.
+    if not _SHIFT.search(code):
+        argv = [] if used & {"@", "*"} else [a for n, a in enumerate(argv, 1) if str(n) not in used]
+    return text + "\n" + " ".join(argv)
 
 
 def _significant(words: Sequence[str]) -> Iterator[str]:

@@ -4,8 +4,6 @@ Invariants: a trim rests on the workload's own measured runs or on a stated need
 shortens a time limit; and whatever stands in its way turns it into advice with that reason.
 """
 
-from dataclasses import dataclass
-
 from gputrim.common.config.root import Config
 from gputrim.common.decide.supply import Supply
 from gputrim.common.decide.trims import Case, Need, Terms, Trim, cheaper_type, fewer_gpus, share
@@ -14,16 +12,11 @@ from gputrim.common.records.forecasts import Basis, Estimate, Forecast
 from gputrim.common.records.jobs import Job, Resources
 from gputrim.common.units import format_duration, format_size
 
-__all__ = ["Terms", "describe", "notice", "rightsize"]
+__all__ = ["Terms", "describe", "need_of", "notice", "rightsize"]
 
 # A view of the cluster that is this many looks old no longer says whether GPUs are scarce.
 _STALE_AFTER_LOOKS = 10
 _STALE_AFTER_AT_LEAST_S = 120
-
-
-@dataclass(frozen=True, slots=True)
-class _Leave:
-    reason: str
 
 
 def rightsize(
@@ -32,9 +25,10 @@ def rightsize(
     forecast = forecast or Forecast()
     mode = config.mode_for(config.rightsize, job)
     choice = _choose(job, forecast, supply, terms, config, now)
-    action, reason, resources = Action.LEAVE, choice.reason, None
-    if isinstance(choice, Trim):
-        action, resources = Action.TRIM, choice.resources
+    if isinstance(choice, str):
+        action, reason, resources = Action.LEAVE, choice, None
+    else:
+        action, reason, resources = Action.TRIM, choice.reason, choice.resources
         if choice.obstacle:
             mode = Mode.OBSERVE if mode is Mode.OBSERVE else Mode.ADVISE
             reason = f"{reason}; not applied, because {choice.obstacle}"
@@ -52,18 +46,18 @@ def rightsize(
 
 def _choose(
     job: Job, forecast: Forecast, supply: Supply, terms: Terms, config: Config, now: float
-) -> Trim | _Leave:
+) -> Trim | str:
     if terms.opted_out:
-        return _Leave("its owner opted out")
+        return "its owner opted out"
     if job.is_rerun:
-        return _Leave("it is being rerun with its original request")
+        return "it is being rerun with its original request"
     if job.requested.is_share or not job.requested.gpus:
-        return _Leave("it asks for less than a whole GPU")
+        return "it asks for less than a whole GPU"
     stale_s = max(_STALE_AFTER_LOOKS * config.service.interval_s, _STALE_AFTER_AT_LEAST_S)
     if now - supply.at > stale_s:
-        return _Leave("gputrim has no recent view of the cluster")
-    need = _need(forecast, terms, config, now)
-    if isinstance(need, _Leave):
+        return "gputrim has no recent view of the cluster"
+    need = need_of(forecast, terms, config, now)
+    if isinstance(need, str):
         return need
 
     pools = [pool for pool in supply.pools if pool.serves(job.partition)]
@@ -71,19 +65,20 @@ def _choose(
     results = [option(case) for option in (fewer_gpus, share, cheaper_type)]
     trims = [result for result in results if isinstance(result, Trim)]
     if not trims:
-        return _Leave(next(result for result in results if isinstance(result, str)))
+        return next(result for result in results if isinstance(result, str))
     best = min(trims, key=lambda trim: trim.obstacle is not None)
     every = config.rightsize.control_every
     if not best.obstacle and not need.stated and every and terms.draw < 1 / every:
-        return _Leave(f"one run in {every} is left untrimmed, to measure the workload alone")
+        return f"one run in {every} is left untrimmed, to measure the workload alone"
     return best
 
 
-def _need(forecast: Forecast, terms: Terms, config: Config, now: float) -> Need | _Leave:
+def need_of(forecast: Forecast, terms: Terms, config: Config, now: float) -> Need | str:
+    """What the job needs of any card, or why that is not known."""
     if forecast.suspended:
-        return _Leave(forecast.suspended)
+        return forecast.suspended
     if forecast.reserves_pool:
-        return _Leave("it reserves GPU memory up front, so its real need is unknown")
+        return "it reserves GPU memory up front, so its real need is unknown"
     memory, busy = forecast.gpu_memory_mib, forecast.busy
     if (stated_mib := terms.stated_memory_mib) is not None:
         seen_mib = memory.point if memory and _is_own(memory) else 0
@@ -94,12 +89,12 @@ def _need(forecast: Forecast, terms: Terms, config: Config, now: float) -> Need 
         own_busy = busy.bound if busy and _is_own(busy) else None
         return Need(stated_mib, own_busy, reason, stated=True)
     if memory is None:
-        return _Leave("gputrim has not measured enough runs of this workload")
+        return "gputrim has not measured enough runs of this workload"
     expires_s = config.rightsize.history_expires_s
     if forecast.last_run_at is not None and now - forecast.last_run_at > expires_s:
-        return _Leave(f"this workload has not run for over {format_duration(expires_s)}")
+        return f"this workload has not run for over {format_duration(expires_s)}"
     if busy is None:
-        return _Leave("gputrim has not measured how busy this workload keeps a GPU of its own")
+        return "gputrim has not measured how busy this workload keeps a GPU of its own"
     used = f"used {format_size(memory.point)} and kept the GPU {busy.point:.0%} busy"
     if _is_own(memory) and _is_own(busy):
         return Need(memory.bound, busy.bound, f"{memory.runs} earlier runs {used}")

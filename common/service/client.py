@@ -45,8 +45,10 @@ class ServiceClient:
         request = http.build_request(method, path, content=body, params=params or None)
         request.headers["content-type"] = "application/json"
         try:
-            if not self._is_local:
-                request.headers["authorization"] = self._proof(request)
+            if token := operator_token(self._config):
+                request.headers["authorization"] = f"Bearer {token}"
+            elif not self._is_local:
+                request.headers["authorization"] = self._munge(request)
             response = http.send(request)
         except (httpx.TransportError, GputrimError) as error:
             place = self._config.api_socket if self._is_local else http.base_url
@@ -86,8 +88,6 @@ class ServiceClient:
             base_url=url, transport=transport, timeout=self._timeout_s, trust_env=False
         )
 
-    def _proof(self, request: httpx.Request) -> str:
-        if token := operator_token(self._config):
-            return f"Bearer {token}"
+    def _munge(self, request: httpx.Request) -> str:
         digest = request_digest(request.method, request.url.raw_path, request.content)
         return f"Munge {munge_encode(digest, self._config.service.munge_socket)}"

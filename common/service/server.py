@@ -1,6 +1,7 @@
 """Serves the API on a unix socket and a TCP port, beside the control loop."""
 
 import asyncio
+import resource
 import socket
 import struct
 import threading
@@ -28,6 +29,12 @@ def peer_uid(connection: socket.socket) -> int:
     return uid
 
 
+def allow_many_connections() -> None:
+    """Each agent keeps one open, and the usual soft limit is 1,024 files."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+
+
 class _UnixProtocol(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -42,14 +49,15 @@ def serving(app: FastAPI, config: Config) -> Iterator[None]:
             raise GputrimError(f"service.{name}: {path} is missing, empty or unreadable")
     if bool(settings.tls_certificate) != bool(settings.tls_key):
         raise GputrimError("service.tls_certificate and service.tls_key go together; set both")
+    allow_many_connections()
     with ExitStack() as stack:
-        stack.enter_context(_server(app, _unix_socket(config.api_socket), _UnixProtocol))
-        stack.callback(config.api_socket.unlink, missing_ok=True)
         if settings.port:
             tcp = _tcp_socket(settings.host, settings.port)
             stack.enter_context(
                 _server(app, tcp, H11Protocol, settings.tls_certificate, settings.tls_key)
             )
+        stack.enter_context(_server(app, _unix_socket(config.api_socket), _UnixProtocol))
+        stack.callback(config.api_socket.unlink, missing_ok=True)
         yield
 
 

@@ -44,9 +44,8 @@ class Tracker:
         self._open = {run.job.key: _Open(run.job, saved=True) for run in store.open_runs()}
         for key in self._open.keys() & meters.keys():
             self._open[key].meter = decode(Meter, meters[key])
-        self._forgotten_before = self.ask_since(now) - _WAIT_FOR_ENDING_S
-        recent = store.closed_runs(ended_after=self._forgotten_before - 1)
-        self._closed = {run.job.key: run.job.ended_at or now for run in recent}
+        self._store = store
+        self._closed: set[RunKey] = set()  # those that the scheduler still lists
         self._by_node: dict[str, list[_Open]] = {}
         self._by_id: dict[str, list[_Open]] = {}
         self._snapshot_at = 0.0
@@ -85,9 +84,13 @@ class Tracker:
         """The scheduler's list is the truth."""
         ended = [job for job in snapshot.ended if job.runtime_s is not None]
         running = [job for job in snapshot.running if job.started_at is not None]
+        keys = {job.key for job in (*running, *ended)}
+        unknown = keys - self._closed - self._open.keys()
+        self._closed = (self._closed & keys) | self._store.closed_among(unknown)
         with self._lock:
             for job in (*running, *ended):
-                self._note(job)
+                if job.key not in self._closed:
+                    self._note(job)
             listed = {job.key for job in running}
             for key, entry in self._open.items():
                 if key not in listed and entry.job.ended_at is None:
@@ -97,8 +100,6 @@ class Tracker:
         self._snapshot_at = snapshot.at
         if snapshot.ended_complete:
             self._ended_until = snapshot.at
-            self._forgotten_before = self.ask_since(snapshot.at) - _WAIT_FOR_ENDING_S
-            self._closed = {k: at for k, at in self._closed.items() if at >= self._forgotten_before}
 
     def fold(self, now: float) -> None:
         for node, sample in self.inbox.take(lambda sample: self._is_ready(sample, now)):
@@ -145,7 +146,7 @@ class Tracker:
                 self._open[run.job.key].saved = True
             for run in changes.closed_runs:
                 del self._open[run.job.key]
-                self._closed[run.job.key] = run.job.ended_at or 0
+                self._closed.add(run.job.key)
         if changes.closed_runs:
             self._index()
         positions = changes.states.get(_POSITIONS)
@@ -155,9 +156,7 @@ class Tracker:
     def _note(self, job: Job) -> None:
         entry = self._open.get(job.key)
         if entry is None:
-            too_old = job.ended_at is not None and job.ended_at < self._forgotten_before
-            if job.key not in self._closed and not too_old:
-                self._open[job.key] = _Open(job)
+            self._open[job.key] = _Open(job)
             return
         if job.ended_at is None and entry.job.ended_at and entry.vanished_at is None:
             return  # the queue lags behind the history

@@ -16,7 +16,7 @@ from gputrim.common.records.forecasts import Forecast
 from gputrim.common.records.jobs import RunKey
 from gputrim.common.records.runs import Run, Timeline
 from gputrim.common.store import tables
-from gputrim.common.store.database import insert, open_engine, upsert
+from gputrim.common.store.database import in_batches, insert, open_engine, upsert
 from gputrim.common.store.journal import Journal
 
 IMPORTED_AT = "imported_at"
@@ -110,18 +110,27 @@ class Store:
         query = select(tables.runs.c.record).filter_by(cluster=self.cluster, closed=False)
         return [decode(Run, record) for (record,) in self._rows(query)]
 
+    def closed_among(self, keys: set[RunKey]) -> set[RunKey]:
+        c, found = tables.runs.c, set()
+        for ids in in_batches([key.job_id for key in keys]):
+            query = select(c.closed, c.job_id, c.started_at).where(self._here(tables.runs))
+            rows = self._rows(query.where(c.job_id.in_(ids)))
+            found |= {RunKey(job_id, at) for closed, job_id, at in rows if closed}
+        return found & keys
+
     def meters(self) -> dict[RunKey, str]:
         c = tables.meters.c
         query = select(c.job_id, c.started_at, c.record).where(self._here(tables.meters))
         return {RunKey(job_id, at): record for job_id, at, record in self._rows(query)}
 
-    def closed_runs(self, *, ended_after: float = 0, most: int | None = None) -> Iterator[Run]:
+    def closed_runs(self, *, most: int | None = None) -> Iterator[Run]:
         """The `most` latest, in order of ending."""
         c = tables.runs.c
         closed = select(c.ended_at).filter_by(cluster=self.cluster, closed=True)
+        ended_after = -1.0
         if most is not None:
             beyond = self._rows(closed.order_by(c.ended_at.desc()).offset(most).limit(1))
-            ended_after = max(ended_after, beyond[0][0]) if beyond else ended_after
+            ended_after = beyond[0][0] if beyond else ended_after
         query = closed.with_only_columns(c.record).where(c.ended_at > ended_after)
         with self.engine.connect() as connection:
             streaming = connection.execution_options(yield_per=2000)
