@@ -8,7 +8,7 @@ from signal import Signals
 from typing import Self
 
 from gputrim.common.config.root import load_config
-from gputrim.sandbox.settings import Settings, merged, write_toml
+from gputrim.common.config.writing import Settings, merged, write_toml
 from gputrim.sandbox.slurm import SlurmCluster
 from gputrim.sandbox.waiting import wait_for
 from gputrim.slurm_integration.install import Site, install

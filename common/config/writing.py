@@ -1,4 +1,4 @@
-"""gputrim.toml for a throw-away cluster, from a dictionary for each section."""
+"""Writes gputrim.toml from a dictionary for each section."""
 
 import json
 from collections.abc import Mapping
