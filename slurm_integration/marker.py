@@ -11,16 +11,13 @@ job by `*gputrim:trimmed\;*`.
 
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
 GRES_LIST = r"[\w.:,+-]+"
-_WORD = re.compile(
-    r"(?:^| )gputrim:(?P<stage>seen|trimmed|rerun);ticket=(?P<ticket>[0-9a-f]+)"
-    rf"(?:;asked=(?P<asked>{GRES_LIST});given=(?P<given>{GRES_LIST}))?"
-    r"(?:;minutes=(?P<minutes>\d+))?(?!\S)",
-    re.ASCII,
-)
+_WORD = re.compile(rf"(?:^| )gputrim:(seen|trimmed|rerun)((?:;\w+={GRES_LIST})+)(?!\S)", re.ASCII)
 _GRES_PREFIX = re.compile(r"gres[:/]")
 
 
@@ -28,6 +25,15 @@ class Stage(StrEnum):
     SEEN = "seen"  # runs as requested; the ticket links it to its workload
     TRIMMED = "trimmed"
     RERUN = "rerun"  # back at its original request, and never to be rerun or trimmed again
+
+
+class Cause(StrEnum):
+    """Why a job was rerun."""
+
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    OOM = "oom"
+    EVICTED = "evicted"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,15 +48,17 @@ class Marker:
     asked: str | None = None  # the node's whole GRES list, as `--gres` spells it
     given: str | None = None
     time_limit_min: int | None = None  # the original limit, if gputrim lengthened it
+    cause: Cause | None = None
+    # The rest is for a job that may still be moved to shards while it waits.
+    max_shards: int | None = None
+    max_time_limit_min: int | None = None
+    default_time_limit_min: int | None = None  # if its owner named none
+    cpus: int | None = None  # what it has only by way of its GPU, and must keep
+    memory_mib: int | None = None
 
     def __str__(self) -> str:
-        fields = {
-            "ticket": self.ticket,
-            "asked": self.asked,
-            "given": self.given,
-            "minutes": self.time_limit_min,
-        }
-        pairs = (f";{name}={value}" for name, value in fields.items() if value is not None)
+        values = ((word, getattr(self, name)) for word, (name, _) in _FIELDS.items())
+        pairs = (f";{word}={value}" for word, value in values if value is not None)
         return f"gputrim:{self.stage}{''.join(pairs)}"
 
     def at(self, stage: Stage) -> "Marker":
@@ -63,21 +71,35 @@ class Marker:
         return set(self.given.split(",")) == set(_GRES_PREFIX.sub("", tres_per_node).split(","))
 
 
+_FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "ticket": ("ticket", str),
+    "asked": ("asked", str),
+    "given": ("given", str),
+    "minutes": ("time_limit_min", int),
+    "cause": ("cause", Cause),
+    "max_shards": ("max_shards", int),
+    "max_minutes": ("max_time_limit_min", int),
+    "default_minutes": ("default_time_limit_min", int),
+    "cpus": ("cpus", int),
+    "mem": ("memory_mib", int),
+}
+
+
 def new_ticket() -> str:
     return secrets.token_hex(8)
 
 
 def read_marker(admin_comment: str | None) -> Marker | None:
+    """Fields of a later release are skipped, so that nodes may be upgraded one by one."""
     found = _WORD.search(admin_comment or "")
     if found is None:
         return None
-    return Marker(
-        stage=Stage(found["stage"]),
-        ticket=found["ticket"],
-        asked=found["asked"],
-        given=found["given"],
-        time_limit_min=int(found["minutes"]) if found["minutes"] else None,
-    )
+    words = dict(pair.split("=") for pair in found[2][1:].split(";"))
+    try:
+        known = {name: read(words[word]) for word, (name, read) in _FIELDS.items() if word in words}
+        return Marker(stage=Stage(found[1]), **known) if "ticket" in known else None
+    except ValueError:
+        return None
 
 
 def write_marker(admin_comment: str | None, marker: Marker) -> str:

@@ -13,12 +13,19 @@ local MAX_REQUEST_BYTES = @MAX_REQUEST_BYTES@
 local GPU_FIELDS = { "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket" }
 local OTHER_FIELDS = {
     "user_id", "user_name", "name", "account", "default_account", "partition", "qos",
-    "default_qos", "reservation", "features", "req_nodes", "exc_nodes", "work_dir", "array_inx",
-    "het_job_offset", "requeue", "shared", "time_limit", "time_min", "min_nodes", "max_nodes",
-    "num_tasks", "ntasks_per_node", "ntasks_per_socket", "ntasks_per_tres", "cpus_per_task",
-    "min_cpus", "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "cpus_per_tres",
+    "reservation", "features", "req_nodes", "exc_nodes", "work_dir", "array_inx",
+    "het_job_offset", "requeue", "shared", "time_limit", "min_nodes", "max_nodes",
+    "num_tasks", "ntasks_per_node", "sockets_per_node", "ntasks_per_tres", "cpus_per_task",
+    "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "cpus_per_tres",
     "mem_per_tres", "tres_bind", "tres_freq", "script",
 }
+local RESHAPING_FIELDS = {
+    "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket", "account", "partition",
+    "qos", "reservation", "features", "req_nodes", "exc_nodes", "requeue", "shared", "time_limit",
+    "min_nodes", "num_tasks", "cpus_per_task", "min_cpus", "pn_min_cpus", "min_mem_per_node",
+    "min_mem_per_cpu", "cpus_per_tres", "mem_per_tres", "tres_bind",
+}
+local NOT_SET = { [65534] = true, [4294967294] = true }
 local NUMBERS = { time_limit = true, min_nodes = true, max_nodes = true, min_cpus = true,
     pn_min_cpus = true, min_mem_per_node = true }
 
@@ -97,10 +104,10 @@ local function describe(job)
     end
     for _, name in ipairs(GPU_FIELDS) do add(name, job[name]) end
     for _, name in ipairs(OTHER_FIELDS) do add(name, job[name]) end
-    local script = job.script
+    local script, argv = job.script, job.argv
+    for index = 0, argv and job.argc - 1 or -1 do add("argv " .. index, argv[index]) end
     if script and bytes <= MAX_REQUEST_BYTES then
-        local argv, environment, seen = job.argv, job.environment, {}
-        for index = 0, (job.argc or 0) - 1 do add("argv " .. index, argv[index]) end
+        local environment, seen = job.environment, {}
         for name in script:gmatch("%${?([%a_][%w_]*)") do
             if not seen[name] then add("env " .. name, environment[name]) end
             seen[name] = true
@@ -145,13 +152,16 @@ local function consult(job)
     for name, value in reply:gmatch("([%w_]+)=([^\t]*)") do
         edits[name] = NUMBERS[name] and assert(tonumber(value)) or value
     end
-    local notice, marker = edits.notice, edits.marker
-    edits.notice, edits.marker = nil, nil
+    local notice, marker, trimmed_from = edits.notice, edits.marker, edits.trimmed_from
+    edits.notice, edits.marker, edits.trimmed_from = nil, nil, nil
     if marker then
         local comment = job.admin_comment
         job.admin_comment = comment and comment ~= "" and comment .. " " .. marker or marker
     end
-    if marker and marker:find("^gputrim:trimmed") then job.environment.GPUTRIM_TRIMMED = "1" end
+    if trimmed_from then
+        job.environment.GPUTRIM_TRIMMED = "1"
+        job.environment.GPUTRIM_ASKED_GPUS = trimmed_from
+    end
     for name, value in pairs(edits) do job[name] = value end
     if notice then slurm.log_user("%s", notice) end
 end
@@ -177,13 +187,29 @@ function ours.submit(job, partitions, uid)
     return result
 end
 
+-- What was worked out for the request as submitted does not hold for an edited one, so gputrim
+-- then leaves the job alone. If it is trimmed already, it keeps its rerun for as long as it keeps
+-- the GRES that it was given.
+local function note_edit(update, job)
+    local comment = job.admin_comment or ""
+    local kept, shareable = comment:gsub("(gputrim:seen;ticket=%x+);%S*", "%1")
+    for _, name in ipairs(shareable > 0 and RESHAPING_FIELDS or {}) do
+        if update[name] ~= nil and not NOT_SET[update[name]] then job.admin_comment = kept end
+    end
+    if update.requeue == 0 and comment:find("gputrim:trimmed", 1, true) then
+        slurm.log_user("gputrim: this job was trimmed, and now cannot be rerun if it fails")
+    end
+end
+
 -- gputrim's own updates move a job between the request that the site accepted and a part of it.
 -- A site rule that refused one would lose a rerun.
 function ours.modify(update, job, partitions, uid)
     if uid == 0 and (update.admin_comment or ""):find("gputrim:", 1, true) then
         return slurm.SUCCESS
     end
-    return run_site("modify", update, job, partitions, uid)
+    local result = run_site("modify", update, job, partitions, uid)
+    if result == slurm.SUCCESS then note_edit(update, job) end
+    return result
 end
 
 local problem = refresh_site()

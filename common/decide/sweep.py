@@ -1,0 +1,62 @@
+"""Learning inside an array or a sweep: jobs that still wait are judged by those that have run.
+
+Invariants: a waiting job is trimmed only on its workload's own runs, and only if they agree; and
+after one trimmed job has missed, every waiting sibling goes back to its request.
+"""
+
+from collections.abc import Callable, Iterator
+
+from gputrim.common.config.root import Config
+from gputrim.common.decide.rightsize import Terms, rightsize
+from gputrim.common.decide.supply import supply_of
+from gputrim.common.records.decisions import Action, Decision, Mode, Policy
+from gputrim.common.records.forecasts import Basis, Forecast
+from gputrim.common.records.jobs import Job, Snapshot
+
+# Peaks of 6.0, 6.1 and 6.2 GiB give a bound 1.3 times the usual peak, and agree. Peaks of 4, 5
+# and 6 GiB give 4.8 times: the sweep is growing, and its next task may be larger still.
+_AGREE_WITHIN = 1.5
+_AGREE_WITHIN_MIB = 512
+
+
+def sweep(
+    snapshot: Snapshot,
+    forecast_for: Callable[[Job], Forecast],
+    terms_for: Callable[[Job], Terms | None],
+    config: Config,
+) -> Iterator[Decision]:
+    """`terms_for` gives None for a job that can no longer be changed."""
+    supply = supply_of(snapshot)
+    jobs = (*snapshot.running, *snapshot.pending, *snapshot.ended)
+    missed = {job.workload.key for job in jobs if job.is_rerun and job.workload}
+    for job in snapshot.pending:
+        if job.workload is None or job.is_rerun:
+            continue
+        forecast = forecast_for(job)
+        setback = "a job like it had to be rerun" if job.workload.key in missed else None
+        if reason := setback or forecast.suspended:
+            if job.trimmed:
+                yield _restore(job, reason, snapshot.at)
+        elif not job.trimmed and _runs_agree(forecast) and (terms := terms_for(job)):
+            decision = rightsize(job, forecast, supply, terms, config, snapshot.at)
+            if decision.resources and decision.resources.is_share:
+                yield decision
+
+
+def _runs_agree(forecast: Forecast) -> bool:
+    memory = forecast.gpu_memory_mib
+    if memory is None or memory.basis is not Basis.OWN_RUNS:
+        return False
+    return memory.bound <= memory.point * _AGREE_WITHIN + _AGREE_WITHIN_MIB
+
+
+def _restore(job: Job, reason: str, now: float) -> Decision:
+    return Decision(
+        policy=Policy.RIGHTSIZE,
+        action=Action.RESTORE,
+        job=job,
+        at=now,
+        mode=Mode.ENFORCE,  # a trim is undone whatever the mode has become since
+        reason=f"it goes back to its original request, because {reason}",
+        resources=job.requested,
+    )

@@ -1,0 +1,40 @@
+"""Lists of generic resources, in every spelling that requests and nodes use."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_SOCKETS = re.compile(r"\([^)]*\)")
+_ITEM = re.compile(r"(?:gres[:/])?([^:=]+)(?::(?!\d+$)([^=]+?))?(?:[:=](\d+))?")
+
+
+@dataclass(frozen=True, slots=True)
+class Gres:
+    name: str
+    kind: str | None = None  # Slurm's "type": a100. For other GRES, whatever is not a plain count.
+    count: int | None = None
+
+    @property
+    def amount(self) -> int:
+        return 1 if self.count is None else self.count
+
+    def __str__(self) -> str:
+        """As `--gres` spells it."""
+        return ":".join(
+            str(part) for part in (self.name, self.kind, self.count) if part is not None
+        )
+
+
+def parse_gres(text: str) -> list[Gres]:
+    """Reads "gres:gpu:2", "cpu=2,gres/gpu:a100=1" or "gpu:a100:4(S:0-1),shard:a100:320"."""
+    items = []
+    for item in filter(None, _SOCKETS.sub("", text).split(",")):
+        found = _ITEM.fullmatch(item)
+        if found is None:
+            raise ValueError(f"{item!r} is not a generic resource")
+        items.append(Gres(found[1], found[2], int(found[3]) if found[3] else None))
+    return items
+
+
+def format_gres(items: Iterable[Gres], prefix: str = "") -> str:
+    return ",".join(f"{prefix}{item}" for item in items)

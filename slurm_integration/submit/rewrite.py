@@ -1,0 +1,85 @@
+"""A decision as edits to a request. The script stays as its owner wrote it."""
+
+import math
+from dataclasses import replace
+
+from gputrim.common.records.jobs import Resources
+from gputrim.slurm_integration.gres import Gres, format_gres, parse_gres
+from gputrim.slurm_integration.marker import Marker, Stage
+from gputrim.slurm_integration.submit.request import Per
+from gputrim.slurm_integration.submit.setting import SHARD_MIB, Setting
+
+
+def trim_edits(setting: Setting, given: Resources, ticket: str) -> dict[str, str]:
+    """Whatever the form, the result is a list of GRES for one node."""
+    request = setting.request
+    marker = trimmed_marker(_marker(setting, ticket), setting.resources, given)
+    edits = {"marker": str(marker)}
+    if (per := request.asks[0].per) is not Per.NODE:
+        others = [item for item in request.text(per).split(",") if not _is_gpu(item)]
+        edits |= {per: ",".join(others), "tres_bind": ""}
+    edits[Per.NODE] = format_gres(parse_gres(marker.given or ""), prefix="gres/")
+    if request.tasks > 1:
+        edits |= {"min_nodes": "1", "max_nodes": "1"}
+    if cpus := setting.pinned_cpus:
+        edits |= {"cpus_per_tres": "", "pn_min_cpus": str(cpus), "min_cpus": str(cpus)}
+    if memory_mib := setting.pinned_memory_mib:
+        edits |= {"mem_per_tres": "", "min_mem_per_node": str(memory_mib)}
+    if marker.time_limit_min is not None:
+        edits["time_limit"] = str(minutes(given))
+    # Tells the hooks, without a call to Slurm, that this job was trimmed and from how many GPUs.
+    edits["trimmed_from"] = str(request.count)
+    return edits
+
+
+def shareable_later(setting: Setting, ticket: str) -> Marker | None:
+    """A marker that says how to share the job while it waits, if `scontrol update` could."""
+    request = setting.request
+    per_gpu = request.text("cpus_per_tres") or request.text("mem_per_tres")
+    if per_gpu or request.count > 1 or request.asks[0].per is Per.TASK:
+        return None
+    if request.tasks > 1 and request.asks[0].per is Per.JOB and not request.number("max_nodes"):
+        return None
+    named_limit = request.number("time_limit") is not None
+    return replace(
+        _marker(setting, ticket),
+        max_shards=setting.max_shards(),
+        max_time_limit_min=setting.max_time_s and setting.max_time_s // 60,
+        default_time_limit_min=None if named_limit else minutes(setting.resources) or None,
+        cpus=setting.pinned_cpus,
+        memory_mib=setting.pinned_memory_mib,
+    )
+
+
+def trimmed_marker(seen: Marker, asked: Resources, given: Resources) -> Marker:
+    gres = Gres("gpu", given.gpu_type, int(given.gpus))
+    if shards := shards_in(given):
+        gres = Gres("shard", given.gpu_type, shards)
+    others = [item for item in parse_gres(seen.asked or "") if item.name != "gpu"]
+    lengthened = given.time_limit_s is not None and given.time_limit_s != asked.time_limit_s
+    return Marker(
+        stage=Stage.TRIMMED,
+        ticket=seen.ticket,
+        asked=seen.asked,
+        given=format_gres([gres, *others]),
+        time_limit_min=minutes(asked) if lengthened else None,
+    )
+
+
+def shards_in(resources: Resources) -> int:
+    return math.ceil((resources.gpu_memory_mib or 0) / SHARD_MIB)
+
+
+def minutes(resources: Resources) -> int:
+    return math.ceil((resources.time_limit_s or 0) / 60)
+
+
+def _marker(setting: Setting, ticket: str) -> Marker:
+    request = setting.request
+    others = [item for item in parse_gres(request.text(Per.NODE)) if item.name != "gpu"]
+    gpus = Gres("gpu", setting.resources.gpu_type, request.count)
+    return Marker(stage=Stage.SEEN, ticket=ticket, asked=format_gres([gpus, *others]))
+
+
+def _is_gpu(item: str) -> bool:
+    return parse_gres(item)[0].name == "gpu"
