@@ -26,6 +26,7 @@ class Terms:
     cannot_reduce: str | None = None
     cannot_retype: str | None = None
     max_time_limit_s: int | None = None
+    time_limit_is_default: bool = False  # the owner named none
     unseen_gpus: float = 0.0  # asked for since the supply was taken, a whole array included
     draw: float = 1.0  # uniform from 0 to 1; a low one makes this run a control
 
@@ -186,7 +187,12 @@ def _slowed(asked: Resources, factor: float) -> Resources:
 
 def _trim(case: Case, resources: Resources, reason: str, obstacle: str | None) -> Trim:
     limit_s, allowed_s = resources.time_limit_s, case.terms.max_time_limit_s
-    lengthened = limit_s != case.job.requested.time_limit_s
-    if not obstacle and lengthened and limit_s and allowed_s is not None and limit_s > allowed_s:
-        obstacle = "the longer time limit that it would need does not fit its partition or QOS"
+    asked_s = case.job.requested.time_limit_s or 0
+    if not obstacle and limit_s and allowed_s is not None and limit_s > max(allowed_s, asked_s):
+        runtime = case.forecast.runtime_s
+        # A default limit is often the partition's longest, and far more than the job needs.
+        if case.terms.time_limit_is_default and (not runtime or 2 * runtime.point <= asked_s):
+            resources = replace(resources, time_limit_s=asked_s)
+        else:
+            obstacle = "the longer time limit that it would need does not fit its partition or QOS"
     return Trim(resources, reason, case.terms.cannot_change or case.need.doubt or obstacle)

@@ -1,8 +1,10 @@
-"""The two proofs of identity that cross a network: a shared token, and a MUNGE credential."""
+"""Proofs of identity: a unix socket's peer, a shared token, and a MUNGE credential."""
 
 import ctypes
 import hashlib
 import os
+import socket
+import struct
 from functools import cache
 from pathlib import Path
 
@@ -10,10 +12,18 @@ from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 
 _MUNGE_OPT_SOCKET = 8
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 class MungeError(GputrimError):
     pass
+
+
+def peer_uid(connection: socket.socket) -> int:
+    """Who is at the other end of a unix socket, by the kernel's word."""
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    uid: int = _CREDENTIALS.unpack(raw)[1]
+    return uid
 
 
 def operator_token(config: Config) -> str | None:
@@ -36,32 +46,32 @@ def request_digest(method: str, target: bytes, body: bytes) -> bytes:
     return hashlib.sha256(b"\n".join((b"gputrim", method.encode(), target, body))).digest()
 
 
-def munge_encode(payload: bytes, socket: Path | None) -> str:
+def munge_encode(payload: bytes, socket_path: Path | None) -> str:
     credential = ctypes.c_char_p()
-    _call("munge_encode", socket, ctypes.byref(credential), payload, len(payload))
+    _call("munge_encode", socket_path, ctypes.byref(credential), payload, len(payload))
     text = (credential.value or b"").decode()
     _libraries()[1].free(credential)
     return text
 
 
-def munge_decode(credential: str, socket: Path | None) -> tuple[int, bytes]:
+def munge_decode(credential: str, socket_path: Path | None) -> tuple[int, bytes]:
     """The sender's uid and the payload. MUNGE itself refuses replays and old credentials."""
     buffer, length, uid = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_uint()
     outputs = (ctypes.byref(buffer), ctypes.byref(length), ctypes.byref(uid), None)
     try:
-        _call("munge_decode", socket, credential.encode(), *outputs)
+        _call("munge_decode", socket_path, credential.encode(), *outputs)
         return uid.value, ctypes.string_at(buffer, length.value) if buffer else b""
     finally:
         if buffer:
             _libraries()[1].free(buffer)
 
 
-def _call(function: str, socket: Path | None, first: object, *rest: object) -> None:
+def _call(function: str, socket_path: Path | None, first: object, *rest: object) -> None:
     munge = _libraries()[0]
     context = ctypes.c_void_p(munge.munge_ctx_create())
     try:
-        if socket:
-            munge.munge_ctx_set(context, _MUNGE_OPT_SOCKET, os.fsencode(socket))
+        if socket_path:
+            munge.munge_ctx_set(context, _MUNGE_OPT_SOCKET, os.fsencode(socket_path))
         if getattr(munge, function)(first, context, *rest):
             raise MungeError(f"MUNGE: {munge.munge_ctx_strerror(context).decode()}")
     finally:

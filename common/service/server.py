@@ -3,7 +3,6 @@
 import asyncio
 import resource
 import socket
-import struct
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,17 +15,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 from gputrim.common.service.access import PEER_PREFIX
-from gputrim.common.service.credentials import read_token
+from gputrim.common.service.credentials import peer_uid, read_token
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _BACKLOG = 4096
-
-
-def peer_uid(connection: socket.socket) -> int:
-    """Who is at the other end of a unix socket, by the kernel's word."""
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    uid: int = _CREDENTIALS.unpack(raw)[1]
-    return uid
 
 
 def allow_many_connections() -> None:

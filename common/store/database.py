@@ -15,7 +15,6 @@ from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 
 SCHEMA_VERSION = "0001"
-_MIGRATION_LOCK = zlib.crc32(b"gputrim migrations")
 _MOST_PARAMETERS = 5000
 
 T = TypeVar("T")
@@ -90,12 +89,18 @@ def _migrate(engine: Engine, version: str | None) -> None:
     settings.set_main_option("script_location", folder.replace("%", "%%"))
     with engine.begin() as connection:
         # All or nothing, and one process at a time.
-        if engine.dialect.name == "sqlite":
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        else:
-            connection.execute(text("SELECT pg_advisory_xact_lock(:id)"), {"id": _MIGRATION_LOCK})
+        take_turn(connection, "migrations")
         settings.attributes["connection"] = connection
         command.upgrade(settings, "head")
+
+
+def take_turn(connection: Connection, subject: str) -> None:
+    """As a transaction's first statement: others that name this subject wait until it ends."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    else:
+        lock = zlib.crc32(f"gputrim {subject}".encode())
+        connection.execute(text("SELECT pg_advisory_xact_lock(:id)"), {"id": lock})
 
 
 def insert(connection: Connection, table: Table) -> Insert:

@@ -89,6 +89,7 @@ class Journal:
             "job_id": job.id or None,
             "label": job.label or None,
             "ticket": job.ticket,
+            "action": entry.decision.action.value,
             "outcome": entry.outcome.value,
             "record": encode(entry.decision),
         }

@@ -98,6 +98,13 @@ def test_only_advised_even_when_enforcing(case, reason):
     assert reason in notice(decision)
 
 
+def test_a_default_limit_that_cannot_grow_is_kept_if_the_job_is_far_inside_it():
+    terms = {"max_time_limit_s": 7200, "time_limit_is_default": True}
+    short = decide(expected=forecast(runtime_s=own(600)), **terms)
+    assert (short.mode, short.resources.time_limit_s) == (Mode.ENFORCE, 7200)
+    assert decide(expected=forecast(runtime_s=own(6000)), **terms).mode is Mode.ADVISE
+
+
 def test_waiting_jobs_and_a_burst_both_make_gpus_scarce():
     idle = (node(free_gpus=2),)
     assert decide(nodes=idle, pending=(job("2"), job("3"))).action is Action.TRIM
