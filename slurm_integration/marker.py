@@ -36,6 +36,25 @@ class Cause(StrEnum):
     EVICTED = "evicted"
 
 
+class Cause(StrEnum):
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    GPU_MEMORY = "gpu_memory"
+    HOST_MEMORY = "host_memory"
+    EVICTED = "evicted"  # by the agent's guard
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    """The trimmed attempt that went wrong. Slurm's own record of it reads only REQUEUED."""
+
+    cause: Cause
+    started_at: int
+
+    def __str__(self) -> str:
+        return f"{self.cause}@{self.started_at}"
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Marker:
     """Every trimmed job has one node, and keeps its CPUs and host memory whatever its GRES.
