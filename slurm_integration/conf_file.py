@@ -21,6 +21,12 @@ def read_settings(path: Path) -> dict[str, list[str]]:
     return settings
 
 
+def read_lines(path: Path) -> list[dict[str, str]]:
+    """The settings of each line, for a file such as gres.conf in which a line is a record."""
+    found = map(_SETTING.findall, _lines(path, path.parent, {}, depth=0))
+    return [{name.lower(): quoted or plain for name, quoted, plain in line} for line in found]
+
+
 def _lines(path: Path, base: Path, settings: dict[str, list[str]], depth: int) -> Iterator[str]:
     if depth > _MAX_DEPTH:
         raise GputrimError(f"{path} includes itself")

@@ -94,10 +94,15 @@ def read_rules(commands: SlurmCommands) -> Rules:
     )
 
 
-def parse_rules(config: str, partitions: str, nodes: str) -> Rules:
+def parse_config(config: str) -> dict[str, str]:
     settings: dict[str, str] = {}
     for name, value in _CONFIG_LINE.findall(config):
         settings[name] = f"{settings[name]},{value}" if name in settings else value
+    return settings
+
+
+def parse_rules(config: str, partitions: str, nodes: str) -> Rules:
+    settings = parse_config(config)
     listed = [_partition(row, settings) for row in _rows(partitions, "PartitionName")]
     return Rules(
         version=parse_version(settings["SLURM_VERSION"]),

@@ -1,6 +1,7 @@
 """The features that run on every scheduler, in the order in which they decide."""
 
 from gputrim.common.service.feature import Feature
+from gputrim.common.service.features.checkup import Checkups
 from gputrim.common.service.features.fair_share import FairShare
 from gputrim.common.service.features.idle import IdleRelease
 from gputrim.common.service.features.keep import Keeps
@@ -11,4 +12,5 @@ FEATURES: list[type[Feature]] = [
     IdleRelease,
     FairShare,
     Why,
+    Checkups,
 ]
