@@ -17,6 +17,9 @@ class Write:
     def __str__(self) -> str:
         return f"write {self.path}"
 
+    def is_done(self) -> bool:
+        return self.path.read_bytes() == self.text.encode(errors="surrogateescape")
+
     def apply(self) -> None:
         """In one step, since Slurm may run the file at any moment."""
         if not self.path.parent.exists():

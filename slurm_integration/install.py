@@ -5,18 +5,22 @@ slurm.conf is never edited: sites generate it, and it must be the same on every 
 """
 
 import json
+import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib import resources
 from pathlib import Path
 
-from gputrim.common.config.root import Config
+from gputrim.common.config.root import SYSTEM_CONFIG, Config
 from gputrim.common.errors import GputrimError
+from gputrim.slurm_integration.commands import SlurmCommands
 from gputrim.slurm_integration.conf_file import read_settings
 from gputrim.slurm_integration.file_changes import Change, Move, Remove, Write, carry_out
+from gputrim.slurm_integration.rules import read_rules
 from gputrim.slurm_integration.submit.wire import MAX_REQUEST_BYTES, socket_path
 
 # For each setting: the file that it names, and the parts in plugins/slurm that this runs.
@@ -28,6 +32,7 @@ HOOKS = {
 UNITS = ("gputrim.service", "gputrim-agent.service")
 # With the default timeout, a hung submit process costs the controller 0.5% of its time.
 PAUSE_S = 10
+_USUAL_CONFS = ("/etc/slurm/slurm.conf", "/usr/local/etc/slurm.conf")
 _SIGNATURE = b"Installed by `gputrim slurm install`"
 _STARTER_CONFIG = '# Every setting is described in docs/configuration.md.\nmode = "advise"\n'
 
@@ -55,11 +60,12 @@ class Site:
     def record_file(self) -> Path:
         return self.hooks_dir / "installed.json"
 
+    @property
+    def commands(self) -> SlurmCommands:
+        return SlurmCommands(self.slurm_bin, self.slurm_conf, timeout_s=30)
+
     def hook(self, setting: str) -> Path:
         return self.hooks_dir / HOOKS[setting][0]
-
-    def hook_lines(self) -> list[str]:
-        return [f"{setting}={self.hook(setting)}" for setting in HOOKS]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +73,9 @@ class Plan:
     changes: Sequence[Change]
     remove_lines: Sequence[str]  # of slurm.conf
     add_lines: Sequence[str]
+
+    def conf_lines(self) -> list[str]:
+        return [*(f"# remove: {line}" for line in self.remove_lines), *self.add_lines]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +85,37 @@ class _Record:
     site_hooks: dict[str, list[str]]
     had_lua: bool
     files: list[str]  # outside the hooks' own folder
+
+
+def find_site(
+    config: Config,
+    config_file: Path | None,
+    slurm_conf: Path | None = None,
+    units_dir: Path | None = None,
+) -> Site:
+    scontrol = shutil.which("scontrol", path=config.slurm.bin_dir)
+    if scontrol is None:
+        raise GputrimError("cannot find scontrol; set bin_dir in [slurm]")
+    slurm_bin = Path(scontrol).absolute().parent
+    named = slurm_conf or config.slurm.conf or os.environ.get("SLURM_CONF")
+    if not named:
+        usual = (path for path in map(Path, _USUAL_CONFS) if path.exists())
+        named = next(usual, None) or _controllers_conf(slurm_bin)
+    if not Path(named).is_file():
+        raise GputrimError(f"there is no {named}; name slurm.conf with `conf` in [slurm]")
+    return Site(
+        slurm_conf=Path(named).absolute(),
+        config_file=(config_file or SYSTEM_CONFIG).absolute(),
+        slurm_bin=slurm_bin,
+        units_dir=units_dir and units_dir.absolute(),
+    )
+
+
+def _controllers_conf(slurm_bin: Path) -> str:
+    try:
+        return read_rules(SlurmCommands(slurm_bin, timeout_s=10)).settings["SLURM_CONF"]
+    except GputrimError as error:
+        raise GputrimError(f"cannot find slurm.conf; set `conf` in [slurm] ({error})") from error
 
 
 def install(site: Site, config: Config) -> None:
@@ -147,7 +187,7 @@ def plan_uninstall(site: Site) -> Plan:
     return Plan(changes, remove, add)
 
 
-def job_submit_text(site: Site, config: Config) -> str:
+def _job_submit_text(site: Site, config: Config) -> str:
     values = {
         "SITE_SCRIPT": _lua_string(site.site_job_submit),
         "SUBMIT_SOCKET": _lua_string(socket_path(config)),
@@ -159,7 +199,7 @@ def job_submit_text(site: Site, config: Config) -> str:
 
 
 def _job_submit(site: Site, config: Config) -> list[Change]:
-    ours = Write(site.job_submit, job_submit_text(site, config))
+    ours = Write(site.job_submit, _job_submit_text(site, config))
     if not site.job_submit.exists() or _is_ours(site.job_submit):
         return [ours]
     kept = site.site_job_submit

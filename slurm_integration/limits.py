@@ -31,8 +31,10 @@ class Limit:
         """Whether a holder could use more cards through shards than it may have GPUs."""
         if not (gpus := self.of("gpu")) or self.setting == "MinTRES":
             return False
+        if 0 in gpus.values():
+            return self.tres.get("gres/shard") != 0
         if self.setting in ("MaxTRES", "MaxTRESPerNode"):
-            return 0 in gpus.values()
+            return False  # a share is less than any one job may have
         billing = self.tres.get("billing")
         return billing is None or not gpu_weight or billing > min(gpus.values()) * gpu_weight
 

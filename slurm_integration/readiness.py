@@ -7,6 +7,7 @@ from gputrim.slurm_integration.commands import TRIMS_FROM
 from gputrim.slurm_integration.install import HOOKS
 from gputrim.slurm_integration.rules import Hardware, Partition, Rules
 
+SPLITS_SHARES = "MULTIPLE_SHARING_GRES_PJ"
 _ROUNDING = 0.99  # a weight of 100/48 is written 2.08
 
 
@@ -23,7 +24,7 @@ def against_sharing(rules: Rules) -> str | None:
         return "these GPUs are not set up for sharing"
     if mps_follows_shard(rules):
         return "shard jobs would see no GPU here"
-    if splits_shares(rules):
+    if SPLITS_SHARES in rules.listed("SelectTypeParameters"):
         return "Slurm might split its share over two cards"
     if "gres/shard" not in rules.listed("AccountingStorageTRES"):
         return "shards are not accounted for here"
@@ -49,10 +50,6 @@ def tracks_memory(rules: Rules) -> bool:
 def mps_follows_shard(rules: Rules) -> bool:
     types = rules.listed("GresTypes")
     return "shard" in types and "mps" in types[types.index("shard") :]
-
-
-def splits_shares(rules: Rules) -> bool:
-    return "MULTIPLE_SHARING_GRES_PJ" in rules.settings.get("SelectTypeParameters", "").upper()
 
 
 def underbills_shards(partition: Partition, hardware: Hardware) -> bool:

@@ -39,7 +39,8 @@ class Partition:
     exclusive: bool
     defaults: Defaults
     max_memory_per_cpu_mib: int | None
-    billing_weights: Mapping[str, float]  # by lower-case TRES name
+    weights_text: str  # TRESBillingWeights
+    billing_weights: Mapping[str, float]  # the same, by lower-case TRES name
 
     def weight(self, gres: str, kind: str | None) -> float:
         """What one GPU or one shard of this type is billed."""
@@ -141,6 +142,7 @@ def _partition(row: Mapping[str, str], settings: Mapping[str, str]) -> Partition
             memory_per_node_mib=per_node_mib,
         ),
         max_memory_per_cpu_mib=own_or_global("MaxMemPerCPU", "MaxMemPerNode")[0],
+        weights_text=row.get("TRESBillingWeights", ""),
         billing_weights={k: float(n[0]) for k, v in weights.items() if (n := _NUMBER.match(v))},
     )
 

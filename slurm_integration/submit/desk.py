@@ -18,11 +18,10 @@ from gputrim.slurm_integration.submit import obstacles
 from gputrim.slurm_integration.submit.default_limit import with_limit_of, without_idle_limit
 from gputrim.slurm_integration.submit.request import Request
 from gputrim.slurm_integration.submit.rewrite import shareable_later, trim_edits
-from gputrim.slurm_integration.submit.script import Directives, find_hazards, read_directives
+from gputrim.slurm_integration.submit.script import PONG, Directives, find_hazards, read_directives
 from gputrim.slurm_integration.submit.setting import Setting, setting_of
 from gputrim.slurm_integration.submit.wire import Fields
 
-PONG = "gputrim: the submit process answers"
 RERUN_IN_FLIGHT = "another of its owner's jobs is being rerun"
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from gputrim.common.units import parse_size_mib
 
+PONG = "gputrim: the submit process answers"  # to "#GPUTRIM ping"
+
 _DIRECTIVE = re.compile(r"(?<![^\s;])#(?:(?i:gputrim)|[ \t]+GPUTRIM)\b:?([^\n#]*)")
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _SRUN = re.compile(r"(?<![\w-])srun\b([^\n;&|]*)")

@@ -1,0 +1,1 @@
+"""Checks of a Slurm site. Each finding comes with the lines that mend it."""
