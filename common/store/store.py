@@ -15,8 +15,13 @@ from gputrim.common.records.codec import decode, encode
 from gputrim.common.records.forecasts import Forecast
 from gputrim.common.records.jobs import RunKey
 from gputrim.common.records.runs import Run, Timeline
-from gputrim.common.store import tables
-from gputrim.common.store.database import in_batches, insert, open_engine, upsert
+from gputrim.common.store import tables, totals
+from gputrim.common.store.database import (
+    in_batches,
+    open_engine,
+    take_turn,
+    upsert,
+)
 from gputrim.common.store.journal import Journal
 
 IMPORTED_AT = "imported_at"
@@ -40,6 +45,7 @@ class Store:
         self.engine = engine
         self.cluster = cluster
         self.journal = Journal(engine, cluster)
+        self.totals = totals.Totals(engine, cluster)
 
     @classmethod
     def open(cls, config: Config, *, create: bool = True) -> Self:
@@ -49,6 +55,11 @@ class Store:
         self.engine.dispose()
 
     def save(self, changes: Changes) -> None:
+        runs = [
+            self._run_row(run, changes.timelines.get(run.job.key), closed=is_closed)
+            for is_closed, some in ((False, changes.open_runs), (True, changes.closed_runs))
+            for run in some
+        ]
         closed = [self._key(run.job.key) for run in changes.closed_runs]
         timelines = [
             self._key(run.job.key)
@@ -62,8 +73,7 @@ class Store:
             for name, value in changes.states.items()
         ]
         with self.engine.begin() as connection:
-            self._write_runs(connection, changes.open_runs, closed=False)
-            self._write_runs(connection, changes.closed_runs, closed=True)
+            self._write_runs(connection, runs, replace=True)
             upsert(connection, tables.timelines, timelines)
             upsert(connection, tables.meters, meters)
             if closed:
@@ -80,13 +90,12 @@ class Store:
 
     def import_runs(self, runs: Iterable[Run]) -> int:
         """Adds the ended runs that are not here yet, and counts them."""
-        table, added = tables.runs, 0
+        added = 0
         ended = (run for run in runs if run.job.runtime_s is not None)
         while batch := list(itertools.islice(ended, _IMPORT_BATCH)):
-            rows = [self._run_row(run, closed=True) for run in batch]
+            rows = [self._run_row(run, None, closed=True) for run in batch]
             with self.engine.begin() as connection:
-                statement = insert(connection, table).on_conflict_do_nothing()
-                added += len(connection.execute(statement.returning(table.c.job_id), rows).all())
+                added += self._write_runs(connection, rows, replace=False)
         if added:
             self.put_state(IMPORTED_AT, time.time())
         return added
@@ -153,9 +162,11 @@ class Store:
         self.save(Changes(states={name: value}))
 
     def prune(self, *, runs_before: float, details_before: float) -> None:
-        runs, timelines = tables.runs, tables.timelines
+        self._prune_runs(runs_before)
+        timelines = tables.timelines
         expired: list[tuple[Table, ColumnElement[bool]]] = [
-            (runs, (runs.c.closed == True) & (runs.c.ended_at < runs_before)),  # noqa: E712
+            (tables.totals, tables.totals.c.pieces == 0),
+            (tables.vacancies, tables.vacancies.c.ended_at < runs_before),
             (timelines, timelines.c.ended_at < max(runs_before, details_before)),
             (tables.decisions, tables.decisions.c.at < details_before),
             (tables.forecasts, tables.forecasts.c.at < details_before),
@@ -164,8 +175,39 @@ class Store:
             with self.engine.begin() as connection:
                 connection.execute(table.delete().where(self._here(table), condition))
 
-    def _write_runs(self, connection: Connection, runs: Sequence[Run], *, closed: bool) -> None:
-        upsert(connection, tables.runs, [self._run_row(run, closed=closed) for run in runs])
+    def _prune_runs(self, before: float) -> None:
+        runs = tables.runs
+        expired = runs.delete().filter_by(cluster=self.cluster, closed=True)
+        charges = expired.where(runs.c.ended_at < before).returning(*totals.CHARGE_COLUMNS)
+        with self.engine.begin() as connection:
+            take_turn(connection, "totals")
+            totals.adjust(connection, self.cluster, removed=connection.execute(charges).mappings())
+
+    def _write_runs(
+        self, connection: Connection, rows: Sequence[dict[str, Any]], *, replace: bool
+    ) -> int:
+        """Writes runs and moves the totals with them, so that each run counts once."""
+        if not rows:
+            return 0
+        take_turn(connection, "totals")
+        new = {(row["job_id"], row["started_at"]): row for row in rows}
+        c = tables.runs.c
+        stored = select(c.job_id, c.closed, *totals.CHARGE_COLUMNS).where(self._here(tables.runs))
+        old = {
+            (row.job_id, row.started_at): row._mapping
+            for ids in in_batches(list({job_id for job_id, _ in new}))
+            for row in connection.execute(stored.where(c.job_id.in_(ids)))
+            if (row.job_id, row.started_at) in new
+        }
+        written = [row for key, row in new.items() if replace or key not in old]
+        upsert(connection, tables.runs, written)
+        totals.adjust(
+            connection,
+            self.cluster,
+            added=[row for row in written if row["closed"]],
+            removed=[row for row in old.values() if replace and row["closed"]],
+        )
+        return len(written)
 
     def _write_forecasts(self, connection: Connection, forecasts: Mapping[str, Forecast]) -> None:
         if not forecasts:
@@ -177,9 +219,11 @@ class Store:
         rows = [shared | {"workload": key, "record": encode(f)} for key, f in forecasts.items()]
         upsert(connection, table, rows)
 
-    def _run_row(self, run: Run, *, closed: bool) -> dict[str, Any]:
+    def _run_row(self, run: Run, timeline: Timeline | None, *, closed: bool) -> dict[str, Any]:
         job = run.job
-        return self._key(job.key) | {
+        return {
+            **self._key(job.key),
+            **totals.charge_columns(run, timeline, time.time()),
             "ended_at": job.ended_at,
             "label": job.label or None,
             "array_id": job.array_id,

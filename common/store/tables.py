@@ -23,6 +23,16 @@ def _run_key() -> list[Column[str] | Column[float]]:
     ]
 
 
+def _owners(*, primary_key: bool) -> list[Column[str]]:
+    names = ("user", "account", "partition", "gpu_type", "qos", "workload")
+    return [Column(name, Text, primary_key=primary_key, nullable=False) for name in names]
+
+
+def _figures(*names: str) -> list[Column[float]]:
+    gpu_time = ("allocated", "effective", "underused", "idle", "freed", "rerun")
+    return [Column(name, Double, nullable=False) for name in (*names, *gpu_time)]
+
+
 runs = Table(
     "runs",
     metadata,
@@ -31,10 +41,38 @@ runs = Table(
     Column("label", Text),
     Column("array_id", Text),
     Column("closed", Boolean, nullable=False),  # ended, and no more samples are awaited
+    *_owners(primary_key=False),
+    Column("name", Text, nullable=False),
+    *_figures("wait_s", "simulated"),  # GPU time in cards, as a mean over the run
     Column("record", Text, nullable=False),
     Index("runs_by_label", "label"),
     Index("runs_by_array", "array_id"),
-    Index("runs_by_end", "cluster", "closed", "ended_at"),
+    Index("runs_by_end", "cluster", "closed", "ended_at", "started_at"),
+)
+
+# Closed runs, summed over one day and over blocks of days: see totals.py.
+totals = Table(
+    "totals",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("by_workload", Boolean, primary_key=True),
+    Column("days", BigInteger, primary_key=True),
+    Column("first_day", BigInteger, primary_key=True),
+    *_owners(primary_key=True),
+    Column("name", Text, nullable=False),
+    *_figures("pieces", "runs", "wait_s", "long_waits", "simulated"),  # GPU time in card-seconds
+    sqlite_with_rowid=False,
+)
+
+vacancies = Table(
+    "vacancies",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("started_at", Double, primary_key=True),
+    Column("gpu_type", Text, primary_key=True),
+    Column("partitions", Text, primary_key=True),
+    Column("ended_at", Double, nullable=False),
+    Column("gpu_s", Double, nullable=False),
 )
 
 timelines = Table(
@@ -58,12 +96,14 @@ decisions = Table(
     Column("job_id", Text),
     Column("label", Text),
     Column("ticket", Text),
+    Column("action", Text, nullable=False),
     Column("outcome", Text, nullable=False),
     Column("record", Text, nullable=False),
     Index("decisions_by_job", "job_id"),
     Index("decisions_by_label", "label"),
     Index("decisions_by_ticket", "ticket"),
     Index("decisions_by_time", "at"),
+    Index("decisions_by_action", "action", "at"),
 )
 
 forecasts = Table(

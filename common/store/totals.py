@@ -7,6 +7,7 @@ price applies to the past too.
 """
 
 import math
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import add, itemgetter
 from typing import Any
@@ -39,9 +40,12 @@ _MOST_DAYS = 3660  # of one run: a longer one has a broken date, and would fill 
 _GROUPS = ("user", "account", "partition", "gpu_type", "qos", "workload")
 _CARDS = GpuTime._fields
 _MEASURES = ("pieces", "runs", "wait_s", "long_waits", "simulated", *_CARDS)
-CHARGE_COLUMNS = ("started_at", "ended_at", "name", "wait_s", "simulated", *_GROUPS, *_CARDS)
+CHARGE_COLUMNS = [
+    tables.runs.c[name]
+    for name in ("started_at", "ended_at", "name", "wait_s", "simulated", *_GROUPS, *_CARDS)
+]
 
-Charge = Mapping[str, Any]  # a run's row, with at least CHARGE_COLUMNS
+Charge = Mapping[Any, Any]  # a run's row, with at least CHARGE_COLUMNS
 _groups_of, _cards_of = itemgetter(*_GROUPS), itemgetter(*_CARDS)
 
 
@@ -66,7 +70,11 @@ def _label(text: str) -> str:
 
 
 def adjust(
-    connection: Connection, cluster: str, added: Iterable[Charge], removed: Iterable[Charge] = ()
+    connection: Connection,
+    cluster: str,
+    *,
+    added: Iterable[Charge] = (),
+    removed: Iterable[Charge] = (),
 ) -> None:
     """Called in the transaction that adds and removes those closed runs."""
     days: dict[tuple[Any, ...], Sequence[float]] = {}
@@ -95,10 +103,6 @@ def adjust(
     connection.execute(statement.on_conflict_do_update(table.primary_key, set_=sums), rows)
 
 
-def drop_empty(connection: Connection, cluster: str) -> None:
-    connection.execute(tables.totals.delete().filter_by(cluster=cluster, pieces=0))
-
-
 def _accumulate(sums: dict[Any, Sequence[float]], key: object, measures: Sequence[float]) -> None:
     earlier = sums.get(key)
     sums[key] = measures if earlier is None else list(map(add, earlier, measures))
@@ -121,12 +125,16 @@ class Totals:
         self._engine = engine
         self._cluster = cluster
 
-    def sums(self, query: UsageQuery, open_until: float) -> tuple[list[Sums], bool]:
-        """The sums, and whether simulated runs are among them.
+    def last_look(self) -> float:
+        """A run that has not ended counts up to here: the service may have been away since."""
+        c = tables.vacancies.c
+        latest = select(c.ended_at).filter_by(cluster=self._cluster).order_by(c.started_at.desc())
+        rows = self._rows(latest.limit(1))
+        return rows[0][0] if rows else time.time()
 
-        Runs that have not ended count up to `open_until`, when they were last seen running.
-        """
-        pieces = union_all(*self._pieces(query, open_until)).subquery()
+    def sums(self, query: UsageQuery) -> tuple[list[Sums], bool]:
+        """The sums, and whether simulated runs are among them."""
+        pieces = union_all(*self._pieces(query, self.last_look())).subquery()
         c = pieces.c
         key = {
             GroupBy.WORKLOAD: c.user + "\n" + c.workload,
@@ -188,7 +196,9 @@ class Totals:
     ) -> Select[Any]:
         c = tables.runs.c
         began_inside = c.started_at >= start
-        left_at = case((ended_at > end, end), (ended_at > c.started_at, ended_at), else_=c.started_at)
+        left_at = case(
+            (ended_at > end, end), (ended_at > c.started_at, ended_at), else_=c.started_at
+        )
         seconds = left_at - case((began_inside, c.started_at), else_=start)
 
         def at_start(value: Any) -> ColumnElement[Any]:

@@ -5,6 +5,9 @@ from gputrim.common.service.features.checkup import Checkups
 from gputrim.common.service.features.fair_share import FairShare
 from gputrim.common.service.features.idle import IdleRelease
 from gputrim.common.service.features.keep import Keeps
+from gputrim.common.service.features.metrics import Metrics
+from gputrim.common.service.features.reports import Reports
+from gputrim.common.service.features.summaries import Summaries
 from gputrim.common.service.features.why import Why
 
 FEATURES: list[type[Feature]] = [
@@ -12,5 +15,8 @@ FEATURES: list[type[Feature]] = [
     IdleRelease,
     FairShare,
     Why,
+    Reports,
+    Metrics,
+    Summaries,
     Checkups,
 ]
