@@ -36,5 +36,14 @@ def parse_gres(text: str) -> list[Gres]:
     return items
 
 
+def count_by_type(items: Iterable[Gres], name: str) -> dict[str | None, int]:
+    """A node lists a type once for each socket."""
+    counts: dict[str | None, int] = {}
+    for item in items:
+        if item.name == name and item.amount:
+            counts[item.kind] = counts.get(item.kind, 0) + item.amount
+    return counts
+
+
 def format_gres(items: Iterable[Gres], prefix: str = "") -> str:
     return ",".join(f"{prefix}{item}" for item in items)

@@ -17,7 +17,7 @@ from enum import StrEnum
 from typing import Any
 
 GRES_LIST = r"[\w.:,+-]+"
-_WORD = re.compile(rf"(?:^| )gputrim:(seen|trimmed|rerun)((?:;\w+={GRES_LIST})+)(?!\S)", re.ASCII)
+_WORD = re.compile(r"(?:^| )gputrim:(seen|trimmed|rerun)((?:;\w+=[\w.:,+@-]+)+)(?!\S)", re.ASCII)
 _GRES_PREFIX = re.compile(r"gres[:/]")
 
 
@@ -25,15 +25,6 @@ class Stage(StrEnum):
     SEEN = "seen"  # runs as requested; the ticket links it to its workload
     TRIMMED = "trimmed"
     RERUN = "rerun"  # back at its original request, and never to be rerun or trimmed again
-
-
-class Cause(StrEnum):
-    """Why a job was rerun."""
-
-    FAILED = "failed"
-    TIMEOUT = "timeout"
-    OOM = "oom"
-    EVICTED = "evicted"
 
 
 class Cause(StrEnum):
@@ -54,6 +45,11 @@ class Miss:
     def __str__(self) -> str:
         return f"{self.cause}@{self.started_at}"
 
+    @classmethod
+    def read(cls, text: str) -> "Miss":
+        cause, _, started_at = text.partition("@")
+        return cls(Cause(cause), int(started_at))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Marker:
@@ -67,7 +63,7 @@ class Marker:
     asked: str | None = None  # the node's whole GRES list, as `--gres` spells it
     given: str | None = None
     time_limit_min: int | None = None  # the original limit, if gputrim lengthened it
-    cause: Cause | None = None
+    miss: Miss | None = None
     # The rest is for a job that may still be moved to shards while it waits.
     max_shards: int | None = None
     max_time_limit_min: int | None = None
@@ -95,7 +91,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "asked": ("asked", str),
     "given": ("given", str),
     "minutes": ("time_limit_min", int),
-    "cause": ("cause", Cause),
+    "miss": ("miss", Miss.read),
     "max_shards": ("max_shards", int),
     "max_minutes": ("max_time_limit_min", int),
     "default_minutes": ("default_time_limit_min", int),

@@ -12,7 +12,7 @@ from gputrim.slurm_integration.formats import (
     parse_memory_mib,
     split_tres,
 )
-from gputrim.slurm_integration.gres import parse_gres
+from gputrim.slurm_integration.gres import count_by_type, parse_gres
 
 _CONFIG_LINE = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*?) *$", re.MULTILINE)
 _PAIR = re.compile(r"(?<!\S)(\w+)=(\S*)")
@@ -104,19 +104,20 @@ def parse_config(config: str) -> dict[str, str]:
 
 def parse_rules(config: str, partitions: str, nodes: str) -> Rules:
     settings = parse_config(config)
-    listed = [_partition(row, settings) for row in _rows(partitions, "PartitionName")]
+    listed = [_partition(row, settings) for row in read_rows(partitions, "PartitionName")]
     return Rules(
         version=parse_version(settings["SLURM_VERSION"]),
         settings=settings,
         partitions={partition.name: partition for partition in listed},
-        hardware=_hardware(_rows(nodes, "NodeName")),
+        hardware=_hardware(read_rows(nodes, "NodeName")),
     )
 
 
-def _rows(text: str, key: str) -> list[dict[str, str]]:
-    # Free text, such as a drain reason, comes last on a line, so a name's first value counts.
-    lines = (line for line in text.splitlines() if line.startswith(f"{key}="))
-    return [dict(reversed(_PAIR.findall(line))) for line in lines]
+def read_rows(text: str, key: str) -> list[dict[str, str]]:
+    """The records of `scontrol show`, each of which begins with `key`."""
+    # Free text, such as a drain reason, comes last, so a name's first value counts.
+    records = re.split(rf"^(?={key}=)", text, flags=re.MULTILINE)[1:]
+    return [dict(reversed(_PAIR.findall(record))) for record in records]
 
 
 def _partition(row: Mapping[str, str], settings: Mapping[str, str]) -> Partition:
@@ -150,11 +151,8 @@ def _partition(row: Mapping[str, str], settings: Mapping[str, str]) -> Partition
 def _hardware(rows: list[dict[str, str]]) -> tuple[Hardware, ...]:
     alike: defaultdict[Hardware, set[str]] = defaultdict(set)
     for row in rows:
-        counts: dict[str, dict[str | None, int]] = {"gpu": {}, "shard": {}}
-        for gres in parse_gres(row.get("Gres", "")):
-            if (by_type := counts.get(gres.name)) is not None:
-                by_type[gres.kind] = by_type.get(gres.kind, 0) + gres.amount
-        gpus, shards = {kind: n for kind, n in counts["gpu"].items() if n}, counts["shard"]
+        gres = parse_gres(row.get("Gres", ""))
+        gpus, shards = count_by_type(gres, "gpu"), count_by_type(gres, "shard")
         for gpu_type, count in gpus.items():
             typed = gpu_type in shards
             spread = (

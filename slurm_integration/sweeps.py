@@ -43,6 +43,7 @@ class SweepFeature(Feature):
                 cannot_reduce=_ONLY_AT_SUBMISSION,
                 cannot_retype=_ONLY_AT_SUBMISSION,
                 max_time_limit_s=marker.max_time_limit_min and marker.max_time_limit_min * 60,
+                time_limit_is_default=marker.default_time_limit_min is not None,
                 # An array's first tasks are its controls.
                 draw=1 if job.array_id else draw_for(marker.ticket),
             )

@@ -13,6 +13,7 @@ from gputrim.slurm_integration.rules import Hardware, Partition, Rules
 
 _UNKNOWN_GIB = "GIB_OF_ONE_CARD"
 _SUGGESTED_GPU_WEIGHT = 80
+_LEAST_SHARDS_PER_GIB = 0.9  # a site may hold some memory back
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,7 @@ def _declarations(rules: Rules, cards: Cards) -> Iterator[Finding]:
             where, shards = some_of(nodes), hardware.shards_per_gpu
             if not shards:
                 verdict, message = Verdict.WARN, f"no shards on {where}, so nothing is shared there"
-            elif gib is not None and not gib - 1 <= shards <= gib:
+            elif gib is not None and not _LEAST_SHARDS_PER_GIB * gib <= shards <= gib:
                 verdict = Verdict.FAIL
                 message = f"{where}: {shards} shards for a card of {gib} GiB; it takes one per GiB"
             elif not hardware.shards_typed:

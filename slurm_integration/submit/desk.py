@@ -15,7 +15,6 @@ from gputrim.slurm_integration.limits import Limits
 from gputrim.slurm_integration.marker import Marker, Stage, new_ticket
 from gputrim.slurm_integration.rules import Rules
 from gputrim.slurm_integration.submit import obstacles
-from gputrim.slurm_integration.submit.default_limit import with_limit_of, without_idle_limit
 from gputrim.slurm_integration.submit.request import Request
 from gputrim.slurm_integration.submit.rewrite import shareable_later, trim_edits
 from gputrim.slurm_integration.submit.script import PONG, Directives, find_hazards, read_directives
@@ -95,20 +94,11 @@ class Desk:
         kinds = {(hardware.gpu_type or "").lower() for hardware in setting.hardware}
         pools = tuple(p for p in view.supply.pools if (p.gpu_type or "").lower() in kinds)
         supply = Supply(view.supply.at, pools or view.supply.pools)
-        judged = job
-        if setting.request.number("time_limit") is None:
-            judged = without_idle_limit(job, setting.max_time_s, forecast, self._config)
-
-        def decide(terms: Terms) -> Decision:
-            decision = rightsize(judged, forecast, supply, terms, self._config, now)
-            return with_limit_of(job, decision)
-
-        decision = decide(terms)
-        applies = decision.resources is not None and not terms.cannot_change
-        if decision.resources and applies:
-            obstacle = obstacles.against_result(setting, decision.resources)
-            if obstacle and decision.mode is Mode.ENFORCE:
-                return decide(replace(terms, cannot_change=obstacle))
+        decision = rightsize(job, forecast, supply, terms, self._config, now)
+        given = decision.resources if decision.mode is Mode.ENFORCE else None
+        if given and (obstacle := obstacles.against_result(setting, given)):
+            terms = replace(terms, cannot_change=obstacle)
+            return rightsize(job, forecast, supply, terms, self._config, now)
         return decision
 
     def _job(self, setting: Setting, ticket: str, now: float) -> Job:
@@ -155,6 +145,7 @@ def _terms(setting: Setting, directives: Directives) -> Terms:
         cannot_reduce=hazards.to_fewer_gpus,
         cannot_retype=obstacles.against_retyping(setting),
         max_time_limit_s=setting.max_time_s,
+        time_limit_is_default=setting.request.number("time_limit") is None,
     )
 
 

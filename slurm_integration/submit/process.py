@@ -10,7 +10,6 @@ import os
 import queue
 import signal
 import socket
-import struct
 import sys
 import threading
 import time
@@ -20,6 +19,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from gputrim.common.config.root import Config
 from gputrim.common.records.decisions import Decision
+from gputrim.common.service.credentials import peer_uid
 from gputrim.common.store.forecast_cache import ForecastCache
 from gputrim.common.store.hash_key import hash_key
 from gputrim.common.store.store import Store
@@ -28,7 +28,6 @@ from gputrim.slurm_integration.submit.wire import Fields, format_reply, parse_re
 
 log = logging.getLogger(__name__)
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _MOST_UNSENT = 10_000
 _BATCH_EVERY_S = 0.1
 
@@ -71,8 +70,7 @@ class SubmitProcess:
         return listener
 
     def _serve(self, connection: socket.socket) -> None:
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(peer)[1] != self._view.rules.slurm_uid:
+        if peer_uid(connection) != self._view.rules.slurm_uid:
             return
         if self._unsent.qsize() >= _MOST_UNSENT:
             return  # the service is hung, and a decision that cannot be stored is not made
