@@ -1,17 +1,14 @@
 """gputrim's service and agents on a throw-away Ray cluster."""
 
-import json
 import subprocess
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from gputrim.common.config.root import load_config
+from gputrim.common.config.writing import Settings, merged, write_toml
 from gputrim.common.errors import GputrimError
 from gputrim.sandbox.ray_cluster import RayCluster, RayNode, free_port
 from gputrim.sandbox.waiting import wait_for
-
-Settings = Mapping[str, Any]
 
 
 class RaySite:
@@ -27,10 +24,10 @@ class RaySite:
             "run_dir": str(cluster.folder / "run"),
             "service": {"port": free_port(), "interval_s": 1},
             "agent": {"source": "simulated", "interval_s": 0.5, "guard_interval_s": 0.25},
-            "ray": {"address": cluster.address},
+            "ray": {"address": cluster.address, "timeout_s": 20},
         }
-        self._settings = _merged(defaults, settings or {})
-        _write_toml(cluster.config_file, self._settings)
+        self._settings = merged(defaults, settings or {})
+        write_toml(cluster.config_file, self._settings)
         self.config = load_config(cluster.config_file)
 
     def __enter__(self) -> Self:
@@ -61,7 +58,7 @@ class RaySite:
             "agent": {"node": node.name, "simulated_gpus_dir": str(self.cluster.cards_dir(node))},
         }
         config_file = self.cluster.folder / f"agent-{node.name}.toml"
-        _write_toml(config_file, _merged(self._settings, own))
+        write_toml(config_file, merged(self._settings, own))
         self._start(node.name, "agent", config_file)
 
     def kill(self, name: str) -> None:
@@ -78,16 +75,3 @@ class RaySite:
                 "gputrim", command, "--config", str(config_file), stdout=log, stderr=log
             )
         return self.processes[name]
-
-
-def _merged(base: Settings, changes: Settings) -> Settings:
-    return {**base} | {
-        name: _merged(base.get(name, {}), value) if isinstance(value, Mapping) else value
-        for name, value in changes.items()
-    }
-
-
-def _write_toml(path: Path, settings: Settings) -> None:
-    # JSON with " = " between key and value is a TOML inline table.
-    lines = (f"{k} = {json.dumps(v, separators=(', ', ' = '))}\n" for k, v in settings.items())
-    path.write_text("".join(lines))

@@ -1,0 +1,87 @@
+"""Puts gputrim between user code and Ray. Whatever goes wrong here, the call goes on unchanged.
+
+Every worker loads this module, so all that only GPU work needs is imported on first use.
+"""
+
+from functools import cache
+from typing import Any
+
+import ray
+
+from gputrim.ray_integration import private
+from gputrim.ray_integration.notices import stepping_aside
+from gputrim.ray_integration.owner import metadata_from_environment
+from gputrim.ray_integration.versions import TRUST_VARIABLE, is_known
+
+
+@cache
+def install() -> None:
+    if not is_known(ray.__version__):
+        private.wrap(ray, "init", _complaining)
+        return
+    private.add_job_metadata(metadata_from_environment)
+    private.wrap_submissions(_rightsizing)
+    private.wrap(ray, "cancel", _cancelling)
+
+
+@cache
+def install_for_tune() -> None:
+    if is_known(ray.__version__):
+        private.wrap_trials(sized=_trial_sized, failed=_trial_failed)
+
+
+def _complaining(stock: Any) -> Any:
+    def init(*args: Any, **kwargs: Any) -> Any:
+        stepping_aside(
+            f"it was not tested with Ray {ray.__version__}; "
+            f"{TRUST_VARIABLE}={ray.__version__} overrules this"
+        )
+        return stock(*args, **kwargs)
+
+    return init
+
+
+def _rightsizing(stock: Any) -> Any:
+    def remote(target: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        if not options.get("num_gpus") or not (submitter := _submitter()):
+            return stock(target, args, kwargs, **options)
+        return submitter.submit(stock, target, args or (), kwargs or {}, options)
+
+    return remote
+
+
+def _cancelling(stock: Any) -> Any:
+    def cancel(ray_waitable: Any, *, force: bool = False, recursive: bool = True) -> Any:
+        # Ray cannot force an actor call, which is what a trimmed task is to its caller.
+        if force and (submitter := _submitter()) and submitter.kill(ray_waitable):
+            force = False
+        return stock(ray_waitable, force=force, recursive=recursive)
+
+    return cancel
+
+
+def _trial_sized(trial: Any) -> None:
+    wants_gpu = trial.placement_group_factory.required_resources.get("GPU")
+    if wants_gpu and (submitter := _submitter()):
+        submitter.size_trial(trial)
+
+
+def _trial_failed(trial: Any) -> bool:
+    wants_gpu = trial.placement_group_factory.required_resources.get("GPU")
+    return bool(wants_gpu and (submitter := _submitter()) and submitter.restore_trial(trial))
+
+
+def _submitter() -> Any:
+    session = private.session()
+    return session and _submitter_for(session)
+
+
+@cache
+def _submitter_for(_session: object) -> Any:
+    try:
+        from gputrim.ray_integration.submitter import Submitter
+
+        return Submitter()
+    except Exception as error:
+        stepping_aside(error)
+        return None

@@ -1,0 +1,52 @@
+"""What the hook and the service say to each other."""
+
+from dataclasses import dataclass
+
+from gputrim.common.records.jobs import Kind, Resources
+
+SUBMITTED_PATH = "/v1/ray/submitted"
+GRANTS_PATH = "/v1/ray/grants"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    name: str
+    code: str  # a digest of what it runs
+    arguments: str  # a digest of those that may change what it needs
+    kind: Kind
+    user: str
+    account: str
+    resources: Resources
+    opted_out: bool = False
+    stated_memory_mib: int | None = None
+    cannot_change: str | None = None
+    constrained: bool = False  # its owner said where it may run, so gputrim must not
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Submitted:
+    """Tasks or actors that were handed to Ray. With no ids it only asks for advice."""
+
+    request: Request
+    ids: tuple[str, ...] = ()
+    ticket: str | None = None  # of the grant that they were submitted under
+    is_rerun: bool = False
+    failed: bool = False  # a Tune trial, whose actor ends alike whether it failed or not
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Advice:
+    may_trim: bool = False  # it is worth asking for a grant
+    notice: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Grant:
+    """The decision about one task or actor. Without `gpus`, it goes as it asked."""
+
+    ticket: str | None = None
+    notice: str | None = None
+    gpus: float | None = None
+    share_mib: int | None = None
+    gpu_type: str | None = None  # set where the fraction holds for one type only
+    node_id: str | None = None

@@ -1,0 +1,147 @@
+"""The actor behind a trimmed task's object reference.
+
+Ray retries a task with the resources that it first had. So the caller gets the reference of a
+call to this actor, which submits the task with its share and, if need be, again as it asked.
+Each submitting process has its own, so tasks still end with their owner. It holds no resources.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError, RayTaskError, TaskCancelledError
+
+from gputrim.ray_integration import private
+from gputrim.ray_integration.attempt import attempt
+from gputrim.ray_integration.failures import is_out_of_gpu_memory
+from gputrim.ray_integration.link import link
+from gputrim.ray_integration.messages import Grant, Request, Submitted
+from gputrim.ray_integration.notices import say_once
+from gputrim.ray_integration.options import granted_options
+from gputrim.ray_integration.parcel import Parcel
+
+_GATHER_S = 0.02  # a burst is judged and placed as a whole
+_TYPE_CHECK_S = 60
+
+
+class Task(NamedTuple):
+    """What the calls of one function with one set of options have in common."""
+
+    request: Request
+    function: Any  # a reference
+    options: Mapping[str, Any]
+    returns: int
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        # A fresh process for each attempt, as Ray gives GPU tasks, so that its memory is freed.
+        self._attempt = ray.remote(max_calls=1)(attempt)
+        self._asking: list[tuple[Request, asyncio.Future[Grant]]] = []
+        self._running: dict[str, Any] = {}  # by the id of the call to `run`
+        self._answerer: asyncio.Task[None] | None = None
+
+    async def run(self, task: Task, arguments: Parcel, references: list[Any]) -> Any:
+        grant = await self._grant(task.request)
+        try:
+            parcels = await self._try_then_rerun(task, arguments, references, grant)
+            results = [parcel.opened_on_arrival() for parcel in parcels]
+        except RayTaskError as error:
+            results = [private.as_result(task.request.name, error)] * task.returns
+        return results[0] if task.returns == 1 else results
+
+    @ray.method(concurrency_group="control")  # type: ignore[untyped-decorator]
+    async def kill(self, call_id: str) -> None:
+        if running := self._running.get(call_id):
+            ray.cancel(running, force=True)
+
+    async def _try_then_rerun(
+        self, task: Task, arguments: Parcel, references: list[Any], grant: Grant
+    ) -> list[Parcel]:
+        def submit(options: Mapping[str, Any], share_mib: int | None, *, is_rerun: bool) -> Any:
+            share = (link().config.run_dir, share_mib) if share_mib else None
+            given = (task.function, arguments, task.returns, share, *references)
+            named = {"name": options.get("name") or task.request.name, "num_returns": 1}
+            running = private.submit_unhooked(self._attempt, given, {**options, **named})
+            ids = (private.id_of(running),)
+            report = Submitted(
+                request=task.request, ids=ids, ticket=grant.ticket, is_rerun=is_rerun
+            )
+            link().report(report)
+            return running
+
+        if grant.gpus is not None:
+            once = granted_options(task.options, grant) | {"max_retries": 0}
+            try:
+                running = submit(once, grant.share_mib, is_rerun=False)
+                return await self._result(running, grant.gpu_type)
+            except Exception as error:
+                if not (cause := _cause_for_rerun(error, task.options)):
+                    raise
+            line = f"gputrim: {task.request.name} {cause} on its share, so it reruns as asked."
+            say_once(line, about=line)
+        return await self._result(submit(task.options, None, is_rerun=grant.gpus is not None))
+
+    async def _result(self, running: Any, gpu_type: str | None = None) -> list[Parcel]:
+        call_id = ray.get_runtime_context().get_task_id()
+        self._running[call_id] = running
+        result: asyncio.Future[list[Parcel]] = asyncio.wrap_future(running.future())
+        # A kill may arrive after its call was cancelled, so the entry lasts as long as the task.
+        result.add_done_callback(lambda _: self._forget(call_id, running, result))
+        try:
+            while not (await asyncio.wait([result], timeout=_TYPE_CHECK_S))[0]:
+                if gpu_type and f"accelerator_type:{gpu_type}" not in ray.cluster_resources():
+                    ray.cancel(running)
+                    raise RayError(f"no {gpu_type} is left")
+        except asyncio.CancelledError:
+            ray.cancel(running)
+            raise
+        return result.result()
+
+    def _forget(self, call_id: str, running: Any, result: asyncio.Future[list[Parcel]]) -> None:
+        result.exception()  # read, so that asyncio does not log it
+        if self._running.get(call_id) is running:
+            del self._running[call_id]
+
+    async def _grant(self, request: Request) -> Grant:
+        answer: asyncio.Future[Grant] = asyncio.get_running_loop().create_future()
+        self._asking.append((request, answer))
+        if not self._answerer or self._answerer.done():
+            self._answerer = asyncio.create_task(self._answer_all())
+        return await answer
+
+    async def _answer_all(self) -> None:
+        while self._asking:
+            await asyncio.sleep(_GATHER_S)
+            asking, self._asking = self._asking, []
+            grants = await asyncio.to_thread(link().grants, [request for request, _ in asking])
+            for (_, answer), grant in zip(asking, grants, strict=True):
+                if not answer.cancelled():
+                    answer.set_result(grant)
+
+
+def _cause_for_rerun(error: Exception, options: Mapping[str, Any]) -> str | None:
+    """An exception of the user's own is rerun only if Ray would have retried it."""
+    if isinstance(error, TaskCancelledError):
+        return None
+    if not isinstance(error, RayTaskError):
+        return "was stopped"  # by the guard, a crash, the loss of its node, or a fault of ours
+    if is_out_of_gpu_memory(str(error)):
+        return "ran out of GPU memory"
+    retried = options.get("retry_exceptions")
+    if isinstance(retried, list | tuple):
+        retried = isinstance(error.cause, tuple(retried))
+    return "failed" if retried and options.get("max_retries") != 0 else None
+
+
+def start_supervisor() -> Any:
+    actor = ray.remote(concurrency_groups={"control": 1})(Supervisor)
+    return actor.options(
+        num_cpus=0,
+        max_concurrency=1_000_000,
+        # Should it be killed, its tasks die with it and are submitted again.
+        max_restarts=-1,
+        max_task_retries=3,
+        scheduling_strategy=private.soft_affinity(ray.get_runtime_context().get_node_id()),
+    ).remote()
