@@ -32,7 +32,7 @@ class History:
     def __init__(self, settings: PredictSettings) -> None:
         self.track_record = TrackRecord(settings.miss_budget)
         self._settings = settings
-        self._runtimes = RuntimeModel(settings.max_workloads)
+        self._runtimes = RuntimeModel()
         self._ledgers: Recent[Ledger] = Recent(settings.max_workloads * _LEDGERS_PER_WORKLOAD)
         # Half the budget, so that chance alone seldom takes the record over it.
         self._margins: dict[Hashable, Margin] = defaultdict(

@@ -7,55 +7,63 @@ quantile of the votes that covers 95% of them.
 """
 
 import math
+from array import array
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gputrim.common.predict.names import name_pattern
-from gputrim.common.predict.recent import Recent
+from gputrim.common.predict.precedents import Array, Precedents
 from gputrim.common.records.jobs import Job, State
 
-Array = NDArray[np.float64]
-
-COVERAGE = 0.95
-_NO_LIMIT_S = 366 * 86400.0
+_AIMED_MISS_RATE = 0.045  # a little under 5%, since the longest jobs report their misses late
 _AT_LIMIT = 0.98
-_USER_RUNS, _REQUEST_RUNS, _SITE_RUNS = 80, 24, 16
+_CAPACITY = 1 << 18
+# Voters: the last runs of the user, of the same request, of the same name by anyone, and of all.
+_VOTERS = (80, 24, 24, 8)
 
-# A run is a row of these. A difference d counts as log(1 + min(d, cap)); a cap of e - 1 makes it
+# A run is a row of these. A difference d counts as log(1 + min(d, cap)), so a cap of e - 1 means
 # "same or not". The weight is where learning starts: -1.1 leaves a third of the vote.
-_SAME = math.e - 1
+_SAME, _ANY = math.e - 1, math.inf
 _COLUMNS = {
     "user": (_SAME, -3.0),
-    "workload": (_SAME, -1.0),
+    "workload": (_SAME, -0.5),
     "name": (_SAME, -0.5),
     "name_pattern": (_SAME, -1.0),
-    "limit_s": (_SAME, -1.5),
+    "limit": (_SAME, -1.5),
     "size": (_SAME, -1.0),
     "place": (_SAME, -0.5),
-    "log_pause": (math.inf, 0.0),
-    "log_previous_s": (math.inf, 0.0),
-    "submitted_min": (math.inf, 0.0),
-    "ended_min": (math.inf, 0.0),
-    "runtime_s": (math.inf, 0.0),
+    "log_limit": (_ANY, 0.0),
+    # What the owner had just seen: a job sent moments after a crash is like others that were.
+    "log_pause": (_ANY, 0.0),
+    "log_previous": (_ANY, 0.0),
+    "log_previous_alike": (_ANY, 0.0),
+    "submitted_min": (_ANY, 0.0),
+    "ended_min": (_ANY, 0.0),
+    "runtime_s": (_ANY, 0.0),
+    "part_of_limit": (_ANY, 0.0),
     "at_limit": (_SAME, 0.0),
     "failed": (_SAME, 0.0),
-    "rank": (math.inf, -1.0),
+    # Filled in for each vote.
+    "rank": (_ANY, -1.0),
     "from_request": (_SAME, 0.0),
+    "from_others": (_SAME, 0.0),
 }
 _CAPS = np.array([cap for cap, _ in _COLUMNS.values()])
-_ENDED, _RUNTIME, _REACHED, _RANK, _FROM = map(
-    list(_COLUMNS).index, ("ended_min", "runtime_s", "at_limit", "rank", "from_request")
+_NAME, _ENDED, _RUNTIME, _REACHED, _RANK = map(
+    list(_COLUMNS).index, ("name", "ended_min", "runtime_s", "at_limit", "rank")
 )
-_NO_ROWS = np.empty((0, len(_COLUMNS)))
-_ORDINALS = np.arange(max(_USER_RUNS, _REQUEST_RUNS, _SITE_RUNS), dtype=np.float64)
+_UNKNOWN_YET = (0.0,) * (len(_COLUMNS) - _RUNTIME)
 
-_STEP = 0.02
-_CAUTION_STEP = 0.04
-_STUDY_ALL_UNTIL = 20_000  # then one run in `_STUDY_EVERY`, which is enough to follow drift
-_STUDY_EVERY = 7
+# A weight also shifts with the situation: five figures near -1 to 1, beside a constant.
+_SITUATIONS = 6
+_PRIOR_STRENGTH = (50.0, *[300.0] * (_SITUATIONS - 1))
+_BATCH = 32
+_MEMORY = 20_000  # lessons; older ones fade, so that the weights follow drift
+_STUDY_EVERY = 5  # once there have been that many
+_CAUTION_STEP = 0.03
 
 
 class Runtime(NamedTuple):
@@ -63,6 +71,12 @@ class Runtime(NamedTuple):
     bound_s: float
     runs: int  # the user's own, among the voters
     limit_chance: float  # of running until the time limit
+
+
+class _Question(NamedTuple):
+    row: list[float]
+    situation: tuple[float, ...]
+    voters: list["array[int]"]
 
 
 class _Votes(NamedTuple):
@@ -80,121 +94,134 @@ def reached_limit(job: Job) -> bool:
 
 
 class RuntimeModel:
-    def __init__(self, capacity: int) -> None:
-        # Newest first. Arrays are replaced, never changed, so another thread may read at any time.
-        self._by_user: Recent[Array] = Recent(capacity)
-        self._by_request: Recent[Array] = Recent(capacity)
-        self._site = _NO_ROWS
-        self._importance = np.array([weight for _, weight in _COLUMNS.values()])
-        self._gradient_size = np.ones(len(_COLUMNS))
-        self._caution = -math.log(1 - COVERAGE)
-        self._learned = 0
+    def __init__(self, capacity: int = _CAPACITY) -> None:
+        self._precedents = Precedents(len(_COLUMNS), capacity)
+        self._importance = np.zeros((_SITUATIONS, len(_COLUMNS)))
+        self._importance[0] = [weight for _, weight in _COLUMNS.values()]
+        self._prior = np.multiply.outer(_PRIOR_STRENGTH, np.eye(len(_COLUMNS)))
+        self._evidence = np.zeros_like(self._prior)
+        self._gradients: list[Array] = []
+        self._caution = -math.log(_AIMED_MISS_RATE)
 
     def predict(self, job: Job) -> Runtime | None:
-        own = self._by_user.get(job.user, _NO_ROWS)
-        alike = self._by_request.get(_request(job), _NO_ROWS)
-        if not len(self._site):
+        question = self._ask(job, _groups(job), self._precedents.count)
+        if not question.voters[-1]:
             return None
-        votes = self._vote(job, _describe(job, own), own, alike, self._site)
-        point_s, bound_s = self._count(votes, job)
-        return Runtime(point_s, bound_s, len(own), float(votes.weights @ votes.at_limit))
+        votes = self._vote(job, question)
+        limit_chance = float(votes.weights.dot(votes.at_limit))
+        return Runtime(*self._count(job, votes), len(question.voters[0]), limit_chance)
 
     def learn(self, job: Job) -> None:
         """From a job that has ended, and that no neighbour slowed."""
         runtime_s, ended_at = job.runtime_s, job.ended_at
         if not runtime_s or ended_at is None or runtime_s < 0:
             return
-        request = _request(job)
-        own = self._by_user.get(job.user, _NO_ROWS)
-        alike = self._by_request.get(request, _NO_ROWS)
-        own_then = _ended_before(own, job)
-        row = _describe(job, own_then)
-        self._learned += 1
-        if len(own_then) and (
-            self._learned < _STUDY_ALL_UNTIL or self._learned % _STUDY_EVERY == 0
-        ):
-            alike_then, site_then = _ended_before(alike, job), _ended_before(self._site, job)
-            self._study(job, runtime_s, self._vote(job, row, own_then, alike_then, site_then))
+        groups, count = _groups(job), self._precedents.count
+        question = self._ask(job, groups, self._precedents.count_before(job.submitted_at))
+        if question.voters[-1] and (count < _MEMORY or count % _STUDY_EVERY == 0):
+            self._study(job, runtime_s, question)
+        row = question.row
         row[_ENDED:_RANK] = (
             ended_at / 60,
             runtime_s,
+            _SAME * min(runtime_s / (job.held.time_limit_s or math.inf), 1),
             reached_limit(job),
             job.state not in (State.COMPLETED, State.TIMEOUT),
         )
-        newest = row[np.newaxis]
-        self._by_user.put(job.user, np.concatenate((newest, own[: _USER_RUNS - 1])))
-        self._by_request.put(request, np.concatenate((newest, alike[: _REQUEST_RUNS - 1])))
-        self._site = np.concatenate((newest, self._site[: _SITE_RUNS - 1]))
+        self._precedents.add(row, ended_at, groups)
 
-    def _vote(self, job: Job, row: Array, own: Array, alike: Array, site: Array) -> _Votes:
-        rows = np.concatenate((own, alike, site))
-        rows[:, _RANK] = np.concatenate([_ORDINALS[: len(part)] for part in (own, alike, site)])
-        rows[len(own) : len(own) + len(alike), _FROM] = 1
-        differences = np.log1p(np.minimum(np.abs(rows - row), _CAPS))
-        scores = differences @ self._importance
-        weights = np.exp(scores - scores.max())
+    def _ask(self, job: Job, groups: tuple[Hashable, ...], count: int) -> _Question:
+        """Describes a job as it looked when `count` runs had ended."""
+        latest, asked, now_min = self._precedents.latest, job.requested, job.submitted_at / 60
+        voters = [latest(group, most, count) for group, most in zip(groups, _VOTERS, strict=True)]
+        own, alike = voters[:2]
+        name, log_limit = float(hash(job.name)), math.log(asked.time_limit_s or 4 * 3600)
+        log_pause, log_previous, same_name = 9.0, 7.0, False
+        if own:
+            previous = self._precedents.row(own[-1])
+            log_pause = math.log1p(abs(now_min - previous[_ENDED]))
+            log_previous, same_name = math.log(previous[_RUNTIME]), previous[_NAME] == name
+        row = [
+            hash(job.user),
+            hash(job.workload.key) if job.workload else name,
+            name,
+            hash(name_pattern(job.name)),
+            (asked.time_limit_s or 0) * 2,
+            hash((asked.gpus, asked.nodes, asked.gpu_type or "")),
+            hash((job.account, job.partition)),
+            log_limit,
+            log_pause,
+            log_previous,
+            math.log(self._precedents.row(alike[-1])[_RUNTIME]) if alike else 0,
+            now_min,
+            now_min,
+            *_UNKNOWN_YET,
+        ]
+        situation = (
+            1,
+            (log_pause - 3) / 3,
+            (log_previous - 7) / 3,
+            same_name - 0.5,
+            (math.log1p(len(alike)) - 2) / 2,
+            (log_limit - 9.5) / 2,
+        )
+        return _Question(row, situation, voters)
+
+    def _vote(self, job: Job, question: _Question) -> _Votes:
+        own, alike, namesakes, anyone = question.voters
+        rows = self._precedents.rows(own + alike + namesakes + anyone)
+        rows[:, _RANK:] = _standing(len(own), len(alike), len(namesakes), len(anyone))
+        differences = np.log1p(np.minimum(np.abs(rows - question.row), _CAPS))
+        scores = differences.dot(np.dot(question.situation, self._importance))
+        weights = np.exp(scores - scores[scores.argmax()])
         at_limit, runtimes_s = rows[:, _REACHED], rows[:, _RUNTIME]
         if limit_s := job.requested.time_limit_s:
             # A run that was cut off needed more than it got: all of this limit, for all we know.
-            runtimes_s = np.minimum(np.maximum(runtimes_s, at_limit * limit_s), limit_s)
+            runtimes_s = np.minimum(runtimes_s + at_limit * limit_s, limit_s)
         return _Votes(differences, weights / weights.sum(), runtimes_s, at_limit)
 
-    def _count(self, votes: _Votes, job: Job) -> tuple[float, float]:
+    def _count(self, job: Job, votes: _Votes) -> tuple[float, float]:
         """The runtime with the best expected min/max ratio to the truth, and the bound."""
         order = votes.runtimes_s.argsort()
         times_s, weights = votes.runtimes_s[order], votes.weights[order]
         longer = (weights / times_s).cumsum()
         accuracy = (weights * times_s).cumsum() / times_s + (longer[-1] - longer) * times_s
-        point_s = float(times_s[accuracy.argmax()])
+        point_s = times_s.item(accuracy.argmax())
         place = weights.cumsum().searchsorted(1 - math.exp(-self._caution))
-        bound_s = max(point_s, float(times_s[min(place, len(order) - 1)])) * 1.1
+        # Where even the longest vote is too often too short, more caution stretches it.
+        stretch = 1.1 * max(1, self._caution - 4)
+        bound_s = max(point_s, times_s.item(min(place, len(order) - 1))) * stretch
         return point_s, min(bound_s, job.requested.time_limit_s or math.inf)
 
-    def _study(self, job: Job, runtime_s: float, votes: _Votes) -> None:
-        """Moves weight towards the votes that came close, and the bound towards its coverage."""
+    def _study(self, job: Job, runtime_s: float, question: _Question) -> None:
+        """Moves the bound towards its coverage, and weight towards the votes that came close."""
+        votes = self._vote(job, question)
         runtime_s = min(runtime_s, job.requested.time_limit_s or math.inf)
-        _, bound_s = self._count(votes, job)
-        error = (runtime_s > bound_s) - (1 - COVERAGE)
-        self._caution = min(max(self._caution + _CAUTION_STEP * error, 0.7), 12)
+        surprise = (runtime_s > self._count(job, votes)[1]) - _AIMED_MISS_RATE
+        self._caution = min(max(self._caution + _CAUTION_STEP * surprise, 1), 12)
 
         ratios = votes.runtimes_s / runtime_s
-        earned = votes.weights * (np.minimum(ratios, 1 / ratios) ** 2 + 0.01)
-        gradient = (earned / earned.sum() - votes.weights) @ votes.differences
-        self._gradient_size += 0.01 * (gradient**2 - self._gradient_size)
-        step = _STEP / math.sqrt(1 + min(self._learned, _STUDY_ALL_UNTIL) / 500)
-        self._importance = self._importance + step * gradient / np.sqrt(self._gradient_size + 1e-4)
+        earned = votes.weights * (np.minimum(ratios, 1 / ratios) ** 3 + 0.003)
+        pull = (earned / earned.sum() - votes.weights).dot(votes.differences)
+        self._gradients.append(np.multiply.outer(question.situation, pull))
+        if len(self._gradients) == _BATCH:
+            # A Newton step. Plain gradient steps are thrown about by one user's burst of jobs.
+            batch, self._gradients = np.stack(self._gradients, axis=2), []
+            fading = 1 - _BATCH / _MEMORY
+            self._evidence = self._evidence * fading + batch @ batch.swapaxes(1, 2)
+            step = np.linalg.solve(self._prior + self._evidence, batch.sum(axis=2, keepdims=True))
+            self._importance = self._importance + step[:, :, 0]
 
 
-def _request(job: Job) -> Hashable:
-    asked = job.requested
-    return job.user, name_pattern(job.name), asked.time_limit_s, asked.gpus, asked.nodes
+def _groups(job: Job) -> tuple[Hashable, ...]:
+    asked, pattern = job.requested, name_pattern(job.name)
+    request = (job.user, pattern, asked.time_limit_s or 0, asked.gpus, asked.nodes)
+    return job.user, request, (pattern,), ()
 
 
-def _ended_before(rows: Array, job: Job) -> Array:
-    """Those that were known when the job was submitted."""
-    return rows[np.count_nonzero(rows[:, _ENDED] >= job.submitted_at / 60) :]
-
-
-def _describe(job: Job, own: Array) -> Array:
-    """The row of a job that has yet to run. It includes what its owner had just seen happen."""
-    asked, now_min = job.requested, job.submitted_at / 60
-    pause_min, previous_s = 10_000.0, 3600.0
-    if len(own):
-        pause_min, previous_s = abs(now_min - own.item(0, _ENDED)), own.item(0, _RUNTIME)
-    return np.array(
-        (
-            hash(job.user),
-            hash(job.workload.key if job.workload else job.name),
-            hash(job.name),
-            hash(name_pattern(job.name)),
-            (asked.time_limit_s or _NO_LIMIT_S) * 2,
-            hash((asked.gpus, asked.nodes, asked.gpu_type)),
-            hash((job.account, job.partition)),
-            math.log1p(pause_min),
-            math.log(previous_s),
-            now_min,
-            now_min,
-            *(0, 0, 0, 0, 0),
-        ),
-        dtype=np.float64,
-    )
+@lru_cache(maxsize=2048)
+def _standing(*sizes: int) -> Array:
+    """The last three columns, for groups of voters of these sizes."""
+    group = np.repeat(np.arange(len(sizes)), sizes)
+    ranks = np.repeat(np.cumsum(sizes), sizes) - np.arange(1, len(group) + 1)
+    return np.column_stack((ranks, (group == 1) * _SAME, (group > 1) * _SAME))
