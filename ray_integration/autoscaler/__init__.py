@@ -1,0 +1,1 @@
+"""Cost-aware node choice inside Ray's own autoscaler. It needs no gputrim service."""

@@ -1,0 +1,82 @@
+"""What a demand would cost on a cluster that has only its head: under stock Ray and gputrim."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from gputrim.common.errors import GputrimError
+from gputrim.common.units import parse_size_mib
+from gputrim.ray_integration.autoscaler import private
+from gputrim.ray_integration.autoscaler.choice import choose, unused_machine
+from gputrim.ray_integration.autoscaler.cluster_file import Cluster
+from gputrim.ray_integration.autoscaler.view import ACCELERATOR_PREFIX, GPU, Shape, View
+
+_NUMBER = r"\d{1,6}(?:\.\d*)?|\.\d+"
+_DEMAND = re.compile(rf"(\d{{1,7}})[xX\N{{MULTIPLICATION SIGN}}]({_NUMBER})((?:,\w+=[^,]+)*)")
+_FORMS = "write it like 8x1, 100x0.6 or 4x0.5,cpus=2,memory=8G,type=T4"
+_ACCELERATOR_AMOUNT = 0.001  # what Ray asks for when work names an accelerator_type
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    nodes: dict[str, int]
+    cost_per_hour: float
+    unplaced: int
+
+
+def parse_demand(texts: Iterable[str]) -> Counter[Shape]:
+    demand: Counter[Shape] = Counter()
+    for text in texts:
+        try:
+            count, shape = _parse(text.replace(" ", ""))
+        except ValueError as error:
+            raise GputrimError(f"--demand {text}: {error}") from error
+        demand[shape] += count
+    return +demand
+
+
+def _parse(text: str) -> tuple[int, Shape]:
+    if not (match := _DEMAND.fullmatch(text)):
+        raise ValueError(_FORMS)
+    gpus = float(match[2])
+    if (gpus > 1 and gpus % 1) or round(gpus, 4) != gpus:
+        raise ValueError("Ray takes whole GPUs, or a part of one in steps of 0.0001")
+    resources = {GPU: gpus}
+    for name, _, value in (part.partition("=") for part in match[3].split(",")[1:]):
+        if name in ("cpu", "cpus") and re.fullmatch(_NUMBER, value):
+            resources["CPU"] = float(value)
+        elif name == "memory":
+            resources["memory"] = parse_size_mib(value) * 2**20
+        elif name == "type":
+            resources[ACCELERATOR_PREFIX + value] = _ACCELERATOR_AMOUNT
+        else:
+            raise ValueError(_FORMS)
+    if not any(resources.values()):
+        raise ValueError("it asks for nothing")
+    return int(match[1]), Shape.of(resources)
+
+
+def stock_bill(cluster: Cluster, demand: Counter[Shape]) -> Bill:
+    """Ray's scheduler picks the nodes. What they can hold is then counted card by card."""
+    nodes = private.stock_launches(private.dry_request(cluster, demand))
+    view = _view(cluster, demand)
+    kinds = {kind.name: kind for kind in view.kinds}
+    machines = (*view.machines, *(unused_machine(kinds[name]) for name in nodes.elements()))
+    held = choose(replace(view, kinds=(), machines=machines))
+    return _bill(cluster, nodes, held.unplaced.total())
+
+
+def gputrim_bill(cluster: Cluster, demand: Counter[Shape]) -> Bill:
+    choice = choose(_view(cluster, demand))
+    return _bill(cluster, choice.launch, choice.unplaced.total())
+
+
+def _view(cluster: Cluster, demand: Counter[Shape]) -> View:
+    prices = {name: each.price_per_hour for name, each in cluster.node_types.items()}
+    return private.view_of(private.dry_request(cluster, demand), prices, {})
+
+
+def _bill(cluster: Cluster, nodes: Counter[str], unplaced: int) -> Bill:
+    cost = sum((cluster.node_types[name].price_per_hour or 0) * n for name, n in nodes.items())
+    return Bill(dict(sorted(nodes.items())), round(float(cost), 6), unplaced)

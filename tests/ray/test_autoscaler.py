@@ -1,0 +1,122 @@
+"""Node choice on a live autoscaling cluster, with no gputrim service anywhere.
+
+Each test has a pool of node types of its own, which its work names as a resource.
+"""
+
+import pytest
+
+from support.autoscaling import ScalingCluster, node_type
+
+TYPES = {
+    "cheap-small": (node_type(1, cheap=1), 0.5),
+    "cheap-big": (node_type(4, 16, cheap=1), 16),
+    "exact-standard": (node_type(0, 2, exact=1, labels={"zone": "a"}), 1),
+    "exact-premium": (node_type(0, 4, exact=1, labels={"zone": "a"}), 3),
+    "exact-elsewhere": (node_type(0, 4, exact=1, labels={"zone": "b"}), 0.1),
+    "scarce-gone": (node_type(1, scarce=1) | {"node_config": {"sold_out": True}}, 0.5),
+    "scarce-next": (node_type(1, scarce=1), 1),
+    "scarce-dear": (node_type(1, scarce=1), 5),
+    "pair": (node_type(2, pair=1), 2),
+    "quad": (node_type(4, quad=1), 4),
+    "slivers": (node_type(2, slivers=1), 2),
+    "gang": (node_type(2, gang=1), 2),
+    "state": (node_type(1, state=1), 1),
+    "queue-busy": (node_type(1, max_workers=1, queue=1), 1),
+    "spare": (node_type(1, spare=1), 1),
+}
+
+
+@pytest.fixture(scope="module")
+def scaling(tmp_path_factory):
+    with ScalingCluster(tmp_path_factory.mktemp("scaling"), TYPES) as cluster:
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def never_falls_back(scaling):
+    yield
+    assert "gputrim failed" not in scaling.autoscaler_log()
+    assert "gputrim could not" not in scaling.autoscaler_log()
+
+
+def test_the_cheapest_nodes_are_bought_and_no_more(scaling):
+    scaling.drive("places(start(4, 'cheap', num_gpus=1))")
+    assert scaling.launched("cheap") == {"cheap-small": 4}
+
+
+def test_work_the_size_of_the_standard_node_gets_no_higher_tier(scaling):
+    scaling.drive("places(start(2, 'exact', num_cpus=2, label_selector={'zone': 'a'}))")
+    assert scaling.launched("exact") == {"exact-standard": 2}
+
+
+def test_a_type_that_cannot_be_launched_gives_way_to_the_next_cheapest(scaling):
+    scaling.drive("places(start(1, 'scarce', num_gpus=1))")
+    assert scaling.launched("scarce") == {"scarce-next": 1}
+
+
+def test_leftovers_on_separate_cards_are_not_added_up(scaling):
+    scaling.drive("""
+        first = start(2, "pair", num_gpus=0.6)
+        places(first)
+        assert len(set(places(first + start(1, "pair", num_gpus=0.6)))) == 3
+        wait_for("the leftovers to be free again", lambda: all(
+            group["state"] == "REMOVED" for group in placement_group_table().values()
+        ))
+    """)
+    assert scaling.launched("pair") == {"pair": 2}
+
+
+def test_fractions_do_not_wait_beside_whole_free_cards(scaling):
+    scaling.drive("""
+        from ray.autoscaler.sdk import request_resources
+
+        request_resources(bundles=[{"GPU": 4, "quad": 1}] * 2)
+        wait_for("two nodes", lambda: len(nodes("quad")) == 2)
+        assert len(set(places(start(5, "quad", num_gpus=0.6)))) == 5
+        request_resources(bundles=[])
+    """)
+    assert scaling.launched("quad") == {"quad": 2}
+
+
+def test_a_fraction_that_does_not_divide_a_card_runs_too(scaling):
+    # Two cards hold ten of these, though their sum would hold eleven.
+    scaling.drive("assert len(set(places(start(11, 'slivers', num_gpus=0.18)))) >= 3")
+    assert scaling.launched("slivers") == {"slivers": 2}
+
+
+def test_a_group_of_fractions_is_placed(scaling):
+    scaling.drive("assert placement_group([{'GPU': 0.6, 'gang': 0.01}] * 3).wait(150)")
+    assert scaling.launched("gang") == {"gang": 2}
+
+
+def test_an_idle_node_goes_while_other_work_queues(scaling):
+    scaling.drive("""
+        spare, busy = start(1, "spare", num_gpus=1), start(1, "queue", num_gpus=1)
+        places(spare + busy)
+        task = ray.remote(num_cpus=0, num_gpus=1, resources={"queue": 0.01})(lambda: 1)
+        ray.kill(spare[0])
+        waiting = []
+        wait_for("the idle node to go", lambda: waiting.append(task.remote()) or not nodes("spare"))
+        ray.kill(busy[0])
+        assert ray.get(waiting[0], timeout=150) == 1
+    """)
+
+
+def test_a_node_that_holds_state_stays_is_filled_first_and_goes_once_empty(scaling):
+    scaling.drive("""
+        workers = start(4, "state", num_gpus=0.5)
+        where = [node for node, _ in places(workers)]
+        quiet = workers[0]
+        assert ray.get(quiet.bump.remote()) == 1
+        for worker in workers[1:]:
+            ray.kill(worker)
+        wait_for("the emptied node to go", lambda: nodes("state") == where[:1])
+        newcomer = start(1, "state", num_gpus=0.5)
+        assert places(newcomer)[0][0] == where[0]
+        assert ray.get(quiet.bump.remote()) == 2
+
+        ray.kill(quiet)
+        ray.kill(newcomer[0])
+        wait_for("no workers", lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+    """)
+    assert scaling.launched("state") == {"state": 2}
