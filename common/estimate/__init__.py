@@ -1,1 +1,1 @@
-"""Dry runs of PyTorch programs, with no GPU."""
+"""GPU memory and step time of a PyTorch program, from a dry run on a machine with no GPU."""

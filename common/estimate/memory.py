@@ -1,0 +1,153 @@
+"""A program's peak on a card, as NVML would see it: the allocator's reserve and the context."""
+
+import math
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+
+import numpy as np
+
+from gputrim.common.estimate.allocator import MIB, Policy, peak_reserved_bytes
+from gputrim.common.estimate.cards import Card
+from gputrim.common.estimate.probe.protocol import Role
+from gputrim.common.estimate.trace import Trace
+
+_BLAS_WORKSPACE_BEFORE_HOPPER_BYTES = 8 * MIB + 128 * 1024
+_USABLE_SHARE = 0.99  # The driver keeps some of every card.
+# On a full card the allocator returns its cache, and only the gaps inside segments are lost.
+_GAPS_WHEN_FULL = 1.12
+# What the bound allows for: buffers hidden in kernels, and another order of batches when their
+# shapes vary; a larger context; a cuDNN algorithm that wants more workspace than was modelled.
+_MARGIN = 1.07
+_MARGIN_WHEN_SHAPES_VARY = 1.25
+_CONTEXT_MARGIN_MIB = 200
+_WORKSPACE_MARGIN = 1.0
+
+
+class Fit(StrEnum):
+    YES = "yes"
+    BARELY = "barely"
+    NO = "no"
+
+
+@dataclass(frozen=True)
+class Split:
+    """The peak, in MiB. The first four are as they stand when the most is allocated."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    allocator_cache: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Peak:
+    point_mib: int
+    bound_mib: int
+    fit: Fit
+    split: Split
+    largest_batch: int | None
+
+
+class MemoryModel:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._policy = Policy(expandable_segments=_asks_for_expandable(trace.allocator_settings))
+        self._replays: dict[tuple[Policy, bool], int | None] = {}
+        events = np.array(trace.events, dtype=np.int64)
+        self._allocations = np.abs(events)
+        self._changes = np.sign(events) * np.array(trace.sizes, dtype=np.int64)[self._allocations]
+        self._live = np.cumsum(self._changes)
+
+    @property
+    def allocated_mib(self) -> float:
+        return int(self._live.max()) / MIB
+
+    def peak_on(self, card: Card) -> Peak:
+        room_bytes = (card.memory_mib * _USABLE_SHARE - card.context_mib) * MIB
+        reserved = self._replay(card, self._policy) or 0
+        bound = self._bound_bytes(card, reserved)
+        fit = Fit.YES
+        if bound > room_bytes and self.allocated_mib * MIB * _GAPS_WHEN_FULL > room_bytes:
+            fit = Fit.BARELY if self.allocated_mib * MIB <= room_bytes else Fit.NO
+        if fit is not Fit.NO and reserved > room_bytes:
+            squeezed = self._replay(card, replace(self._policy, capacity_bytes=room_bytes))
+            fit, reserved = (fit, squeezed) if squeezed else (Fit.NO, reserved)
+        bound_mib = math.ceil(bound / MIB) + card.context_mib
+        return Peak(
+            point_mib=reserved // MIB + card.context_mib,
+            bound_mib=bound_mib if fit is Fit.NO else min(bound_mib, card.memory_mib),
+            fit=fit,
+            split=self._split(reserved // MIB, card),
+            largest_batch=self._largest_batch(room_bytes, fit),
+        )
+
+    def _replay(self, card: Card, policy: Policy) -> int | None:
+        key = (policy, is_before_hopper := card.compute_capability < 90)
+        if key not in self._replays:
+            sizes = [
+                _BLAS_WORKSPACE_BEFORE_HOPPER_BYTES
+                if is_before_hopper and role is Role.BLAS_WORKSPACE
+                else size
+                for size, role in zip(self._trace.sizes, self._trace.roles, strict=True)
+            ]
+            self._replays[key] = peak_reserved_bytes(self._trace.events, sizes, policy)
+        return self._replays[key]
+
+    def _bound_bytes(self, card: Card, reserved: int) -> float:
+        otherwise = self._replay(card, replace(self._policy, prefers_new_segments=True)) or 0
+        margin = _MARGIN_WHEN_SHAPES_VARY if self._trace.shapes_vary else _MARGIN
+        workspace = self._largest_workspace_bytes * _WORKSPACE_MARGIN
+        return max(reserved, otherwise) * margin + workspace + _CONTEXT_MARGIN_MIB * MIB
+
+    @cached_property
+    def _roles(self) -> np.ndarray:
+        """Of each event."""
+        return np.array(self._trace.roles, dtype=np.int8)[self._allocations]
+
+    @cached_property
+    def _largest_workspace_bytes(self) -> int:
+        return int(self._changes[self._roles == Role.CONVOLUTION_WORKSPACE].max(initial=0))
+
+    @cached_property
+    def _live_for_batch(self) -> np.ndarray:
+        """The part of the live bytes, after each event, that is in proportion to the batch."""
+        grows = np.array(self._trace.grows_with_batch)[self._allocations]
+        return np.cumsum(self._changes * grows)
+
+    def _split(self, reserved_mib: int, card: Card) -> Split:
+        until_peak = slice(int(self._live.argmax()) + 1)
+        held = np.bincount(self._roles[until_peak], self._changes[until_peak], len(Role)) / MIB
+        named = [round(held[role]) for role in (Role.WEIGHTS, Role.GRADIENTS, Role.OPTIMIZER)]
+        activations = round(held[Role.ACTIVATIONS] + held[Role.CONVOLUTION_WORKSPACE])
+        weights, gradients, optimizer = named
+        cache = max(0, reserved_mib - sum(named) - activations)
+        return Split(weights, gradients, optimizer, activations, cache, card.context_mib)
+
+    def _largest_batch(self, room_bytes: float, fit: Fit) -> int | None:
+        batch_size, growing = self._trace.batch_size, self._live_for_batch
+        if not batch_size or not growing.any():
+            return None
+        spare = room_bytes / _GAPS_WHEN_FULL - (self._live - growing)
+        scale = (spare[growing > 0] / growing[growing > 0]).min() if spare.min() > 0 else 0
+        largest = int(batch_size * scale)
+        # The replay at the batch that was run knows better than the scaling does.
+        return max(largest, batch_size) if fit is Fit.YES else min(largest, batch_size - 1)
+
+
+def _settings(text: str) -> list[str]:
+    return [setting for setting in text.replace(" ", "").lower().split(",") if setting]
+
+
+def _asks_for_expandable(text: str) -> bool:
+    return "expandable_segments:true" in _settings(text)
+
+
+def is_replayed(allocator_settings: str) -> bool:
+    """Whether the replay honours every one of these PYTORCH_CUDA_ALLOC_CONF settings."""
+    return all(
+        setting.startswith(("expandable_segments:", "pinned_", "backend:native"))
+        for setting in _settings(allocator_settings)
+    )

@@ -1,0 +1,1 @@
+"""The folder that a dry run puts first on PYTHONPATH."""
