@@ -29,7 +29,7 @@ class SlurmSite:
             "mode": "enforce",
             "state_dir": str(self.folder / "state"),
             "run_dir": str(self.folder / "run"),
-            "service": {"interval_s": 1},
+            "service": {"interval_s": 1, "port": 0},
             "agent": {"source": "simulated", "interval_s": 0.5, "guard_interval_s": 0.25},
             "slurm": {"submit_timeout_s": 2},  # the default is too short for a loaded machine
         }
@@ -84,6 +84,7 @@ class SlurmSite:
 
     def wait_until_ready(self) -> None:
         self.cluster.wait_until_ready("service", self.config.api_socket.exists)
+        self.cluster.wait_until_ready("service", socket_path(self.config).exists)
         for node in self.cluster.spec.nodes:
             spool = self.folder / f"state-{node.name}" / f"spool-{node.name}.db"
             self.cluster.wait_until_ready(f"agent-{node.name}", spool.exists)

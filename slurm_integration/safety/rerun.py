@@ -1,0 +1,103 @@
+"""Sends a trimmed job back to the queue with its original request, once."""
+
+import logging
+import time
+from dataclasses import replace
+
+from gputrim.slurm_integration.accounting import site_factors
+from gputrim.slurm_integration.client import JobRecord, SlurmClient
+from gputrim.slurm_integration.formats import parse_duration_s
+from gputrim.slurm_integration.marker import Cause, Miss, Stage, write_marker
+from gputrim.slurm_integration.rules import parse_config
+from gputrim.slurm_integration.safety.dependants import mend_dependants
+from gputrim.slurm_integration.safety.output import Output
+
+log = logging.getLogger(__name__)
+
+_CAUSES = {"FAILED": Cause.FAILED, "TIMEOUT": Cause.TIMEOUT, "OUT_OF_MEMORY": Cause.HOST_MEMORY}
+_WHAT_HAPPENED = {
+    Cause.FAILED: "failed",
+    Cause.TIMEOUT: "reached its time limit",
+    Cause.GPU_MEMORY: "ran out of GPU memory",
+    Cause.HOST_MEMORY: "ran out of host memory",
+    Cause.EVICTED: "outgrew its share of a full GPU and was stopped",
+}
+# Hangup, interrupt and termination come from a person, as with `scancel --full --signal=TERM`.
+_STOPPED_BY_HAND = (":1", ":2", ":15")
+
+
+def explain(cause: Cause) -> str:
+    return f"it {_WHAT_HAPPENED[cause]} while trimmed, so it runs once more as requested"
+
+
+def is_covered(job: JobRecord) -> bool:
+    marker = job.marker
+    return marker is not None and marker.trims(job.tres_per_node) and job.requeueable
+
+
+def cause_of(state: str, output: Output, *, evicted: bool = False) -> Cause | None:
+    """Why an attempt that ended so must run again. Slurm itself answers for lost nodes."""
+    if state != "COMPLETED" and state not in _CAUSES:
+        return None
+    if state == "FAILED" and output.exit_code.endswith(_STOPPED_BY_HAND):
+        return None
+    if evicted:
+        return Cause.EVICTED
+    return Cause.GPU_MEMORY if output.reports_out_of_memory() else _CAUSES.get(state)
+
+
+def requeue(client: SlurmClient, job: JobRecord, cause: Cause, output: Output) -> None:
+    """Slurm starts a requeued job two minutes later at the soonest, which leaves time to finish."""
+    client.commands.run("scontrol", "requeue", job.label)
+    try:
+        restore(client, job, cause)
+    finally:
+        output.append(f"gputrim: job {job.label}: {explain(cause)}.")
+        output.keep()
+
+
+def restore(client: SlurmClient, job: JobRecord, cause: Cause) -> None:
+    """The request and the marker change together, so no later failure can be taken for a first."""
+    marker = job.marker
+    assert marker and marker.asked and job.started_at
+    rerun = replace(marker, stage=Stage.RERUN, miss=Miss(cause, job.started_at))
+    marked = {"AdminComment": write_marker(job.admin_comment, rerun)}
+    original = {"Gres": marker.asked}
+    if marker.time_limit_min:
+        original["TimeLimit"] = str(marker.time_limit_min)
+    if client.update([job], original | marked) == [True]:
+        return
+    log.error("Slurm refused job %s its original request", job.label)
+    if client.update([job], marked) != [True]:  # unmarked, it could fail and rerun for ever
+        client.commands.run("scancel", "--state=PENDING", job.label)
+
+
+def resume(client: SlurmClient, job: JobRecord) -> None:
+    """For a requeued job that has stopped completing. `job` is the attempt that went wrong."""
+    # Any sooner, and the node would refuse it as the attempt that it has just ended.
+    client.update([job], {"StartTime": "now+2"})
+    client.update([job], _former_place(client, job))
+    mend_dependants(client, [job.label], [job.array_id] if job.array_id else [])
+
+
+def rerun_late(client: SlurmClient, job: JobRecord) -> bool:
+    """For a job that its epilog missed. It works while the controller remembers the job."""
+    if job.state not in _CAUSES or not is_covered(job):
+        return False
+    output = Output.of(client.commands, job, host=job.nodes)
+    cause = cause_of(job.state, output)
+    if cause:
+        requeue(client, job, cause, output)
+        resume(client, job)
+    return cause is not None
+
+
+def _former_place(client: SlurmClient, job: JobRecord) -> dict[str, str]:
+    """Requeueing resets a job's age. It gets that priority back, and a point to win ties."""
+    settings = parse_config(client.commands.run("scontrol", "show", "config"))
+    if settings["PriorityType"] != "priority/multifactor":
+        return {"Priority": str(job.priority)}
+    age_s = time.time() - (job.eligible_at or job.submitted_at)
+    full_age_s = parse_duration_s(settings["PriorityMaxAge"]) or age_s
+    earned = round(int(settings["PriorityWeightAge"]) * min(age_s / full_age_s, 1))
+    return {"SiteFactor": str(site_factors(client.commands).get(job.id, 0) + earned + 1)}
