@@ -65,5 +65,4 @@ def _rerun(job: Job, cause: Cause, at: float) -> Decision:
         mode=Mode.ENFORCE,  # whatever the mode is now, a job that was trimmed is owed its rerun
         reason=explain(cause),
         evidence={"cause": cause.value},
-        resources=job.requested,
     )
