@@ -31,6 +31,7 @@ COMMANDS = {
     "ray submit": ("ray_submit", "Queue a job under fair share."),
 }
 GROUPS = {"slurm": "Set up Slurm.", "ray": "Set up and use Ray."}
+EXTRAS = {"ray": "ray", "scipy": "ray", "yaml": "ray", "ruamel": "ray", "psycopg": "postgres"}
 PLAIN: Mapping[str, object] = {
     "add_completion": False,
     "no_args_is_help": True,
@@ -77,7 +78,7 @@ def main() -> None:
     except GputrimError as error:
         sys.exit(f"gputrim: {error}")
     except ModuleNotFoundError as error:
-        extra = {"ray": "ray", "scipy": "ray", "yaml": "ray", "psycopg": "postgres"}
-        if error.name not in extra:
+        library = str(error.name).partition(".")[0]
+        if library not in EXTRAS:
             raise
-        sys.exit(f"gputrim: this needs {error.name}; install the extra '{extra[error.name]}'")
+        sys.exit(f"gputrim: this needs {library}; install the extra '{EXTRAS[library]}'")

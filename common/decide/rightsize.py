@@ -127,7 +127,13 @@ def describe(resources: Resources) -> str:
     return f"{resources.gpus:g} {kind}GPU{'s' if resources.gpus > 1 else ''}"
 
 
-def notice(decision: Decision, opt_out: str = "add '#GPUTRIM off' to the script") -> str | None:
+def notice(
+    decision: Decision,
+    opt_out: str = "add '#GPUTRIM off' to the script",
+    *,
+    subject: str = "",
+    reruns: bool = True,
+) -> str | None:
     """The one line that the owner sees, if there is anything to say."""
     if decision.resources is None or decision.mode is Mode.OBSERVE:
         return None
@@ -135,9 +141,8 @@ def notice(decision: Decision, opt_out: str = "add '#GPUTRIM off' to the script"
     change = describe(given)
     if given.time_limit_s and given.time_limit_s != asked.time_limit_s:
         change += f" for up to {format_duration(given.time_limit_s)}"
+    opening = " ".join(filter(None, ("gputrim:", subject, "asked for", describe(asked))))
     if decision.mode is Mode.ADVISE:
-        return f"gputrim: asked for {describe(asked)}; {change} would do: {decision.reason}."
-    return (
-        f"gputrim: asked for {describe(asked)}, given {change}: {decision.reason}. "
-        f"If it fails it reruns as asked. To opt out, {opt_out}."
-    )
+        return f"{opening}; {change} would do: {decision.reason}."
+    net = "If it fails it reruns as asked. " if reruns else ""
+    return f"{opening}, given {change}: {decision.reason}. {net}To opt out, {opt_out}."

@@ -23,7 +23,10 @@ def is_short(device: DeviceReading, full_above: float) -> bool:
 def overruns(
     devices: Iterable[DeviceReading], jobs: Sequence[LocalJob], full_above: float
 ) -> list[Overrun]:
-    """At most one job a card: the furthest over its share, and only if it has a neighbour."""
+    """At most one job a card: the furthest over its share.
+
+    It gives way even when alone, since the scheduler would go on sending neighbours to the card.
+    """
     found = []
     for device in devices:
         if not is_short(device, full_above):
@@ -32,7 +35,7 @@ def overruns(
         candidates = []
         for job in jobs:
             own = [process for process in processes if process.pid in job.pids]
-            if job.share_mib is not None and 0 < len(own) < len(processes):
+            if job.share_mib is not None and own:
                 excess_mib = sum(process.memory_mib or 0 for process in own) - job.share_mib
                 candidates.append(Overrun(job, tuple(p.pid for p in own), excess_mib))
         worst = max(candidates, key=lambda overrun: overrun.excess_mib, default=None)

@@ -139,7 +139,7 @@ def test_the_job_that_overran_its_share_gives_way_on_a_full_card(node):
     "jobs",
     [
         pytest.param([(9000, 10240), (40000, 10240)], id="the card has room"),
-        pytest.param([(81000, 10240)], id="it harms no neighbour"),
+        pytest.param([(39000, 40960), (40000, 40960)], id="each is within its share"),
         pytest.param([(9000, 10240), (71000, None)], id="it would not be rerun"),
     ],
 )

@@ -8,6 +8,7 @@ from gputrim.common.config.writing import write_toml
 from gputrim.sandbox.waiting import wait_for
 from gputrim.slurm_integration.submit.wire import socket_path
 
+SETTINGS = {"service": {"port": 9642}}  # the cluster has a network of its own
 SEND_SAMPLE = """
 from gputrim.common.config.root import load_config
 from gputrim.common.service.client import ServiceClient
