@@ -4,7 +4,7 @@ import math
 import re
 import time
 
-from gputrim.common.records.jobs import Account
+from gputrim.common.records.jobs import Account, PriorityWeights
 from gputrim.slurm_integration.client import (
     JobRecord,
     Row,
@@ -17,6 +17,7 @@ from gputrim.slurm_integration.client import (
 )
 from gputrim.slurm_integration.commands import SlurmCommands, SlurmRefusedError
 from gputrim.slurm_integration.formats import parse_duration_s, parse_tres
+from gputrim.slurm_integration.rules import parse_config
 
 _FIELDS = (
     *("JobID", "JobIDRaw", "User", "Account", "Partition", "QOS", "Reservation", "JobName"),
@@ -77,6 +78,19 @@ def site_factors(commands: SlurmCommands) -> dict[str, int]:
     """Of pending jobs, by raw id."""
     text = _from_multifactor(commands, "sprio", "--noheader", "--format=%i %S")
     return {job_id: int(factor) for job_id, factor in map(str.split, text.splitlines())}
+
+
+def priority_weights(commands: SlurmCommands) -> PriorityWeights | None:
+    # Releases differ in how they capitalise "Fairshare".
+    settings = parse_config(commands.run("scontrol", "show", "config").lower())
+    if settings["prioritytype"] != "priority/multifactor":
+        return None
+    return PriorityWeights(
+        age=int(settings["priorityweightage"]),
+        fair_share=int(settings["priorityweightfairshare"]),
+        job_size=int(settings["priorityweightjobsize"]),
+        max_age_s=parse_duration_s(settings["prioritymaxage"]) or 1,
+    )
 
 
 def account_tree(commands: SlurmCommands) -> dict[str, Account]:

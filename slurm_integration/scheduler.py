@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gputrim.common.records.decisions import Decision
-from gputrim.common.records.jobs import Account, Job, RunKey, Slot, Snapshot, State
+from gputrim.common.records.jobs import Account, Job, PriorityWeights, RunKey, Slot, Snapshot, State
 from gputrim.common.scheduler import SchedulerUnavailableError
 from gputrim.slurm_integration import accounting
 from gputrim.slurm_integration.actions import Actions
@@ -30,6 +30,7 @@ class SlurmScheduler:
         self._actions = Actions(client)
         self._slots: dict[RunKey, tuple[Slot, ...]] = {}
         self._accounts: Mapping[str, Account] = {}
+        self._weights: PriorityWeights | None = None
         self._accounts_due_s = self._accounting_due_s = 0.0
 
     def snapshot(self, since: float) -> Snapshot:
@@ -67,6 +68,7 @@ class SlurmScheduler:
             ended=tuple(ended.values()),
             ended_complete=history is not None,
             accounts=self._account_tree(),
+            priority_weights=self._weights,
         )
 
     def apply(self, decisions: Sequence[Decision]) -> Sequence[bool]:
@@ -108,6 +110,7 @@ class SlurmScheduler:
     def _account_tree(self) -> Mapping[str, Account]:
         if time.monotonic() >= self._accounts_due_s:
             self._accounts = accounting.account_tree(self.client.commands)
+            self._weights = accounting.priority_weights(self.client.commands)
             self._accounts_due_s = time.monotonic() + _ACCOUNTS_LAST_S
         return self._accounts
 

@@ -8,7 +8,7 @@ from gputrim.common.config.predict import PredictSettings
 from gputrim.common.predict.ledger import Ledger, least_gpu_memory_mib
 from gputrim.common.predict.names import name_key
 from gputrim.common.predict.recent import Recent
-from gputrim.common.predict.runtime import Runtime, RuntimeModel
+from gputrim.common.predict.runtime import RuntimeModel
 from gputrim.common.predict.tally import Tally
 from gputrim.common.predict.track_record import Margin, TrackRecord
 from gputrim.common.records.forecasts import Basis, Estimate, Forecast
@@ -32,7 +32,7 @@ class History:
     def __init__(self, settings: PredictSettings) -> None:
         self.track_record = TrackRecord(settings.miss_budget)
         self._settings = settings
-        self._runtimes = RuntimeModel()
+        self.runtimes = RuntimeModel()
         self._ledgers: Recent[Ledger] = Recent(settings.max_workloads * _LEDGERS_PER_WORKLOAD)
         # Half the budget, so that chance alone seldom takes the record over it.
         self._margins: dict[Hashable, Margin] = defaultdict(
@@ -49,7 +49,7 @@ class History:
             job.trimmed and job.state is not State.COMPLETED
         )
         if not slowed and not cut_short:
-            self._runtimes.learn(job)
+            self.runtimes.learn(job)
         sources = self._sources(job)
         if usage is None and not sources:
             return
@@ -62,7 +62,7 @@ class History:
 
     def forecast(self, job: Job) -> Forecast:
         sources = self._sources(job)
-        runtime, runtime_s = self.runtime(job), None
+        runtime, runtime_s = self.runtimes.predict(job), None
         if runtime and runtime.runs:
             found = self._best(sources, attrgetter("busy"))
             basis = found[1] if found else Basis.RELATIVES
@@ -91,10 +91,6 @@ class History:
             suspended=(own.suspended if own else None) or self.track_record.suspended,
             last_run_at=nearest.last_run_at,
         )
-
-    def runtime(self, job: Job) -> Runtime | None:
-        """The runtime alone. For a newcomer it is a guess from other users' jobs, with no `runs`."""
-        return self._runtimes.predict(job)
 
     def gpu_memory(self, job: Job) -> tuple[Estimate | None, bool]:
         """The GPU memory alone, and whether a trim could rest on it now."""

@@ -8,7 +8,7 @@ quantile of the votes that covers 95% of them.
 
 import math
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -110,6 +110,14 @@ class RuntimeModel:
         votes = self._vote(job, question)
         limit_chance = float(votes.weights.dot(votes.at_limit))
         return Runtime(*self._count(job, votes), len(question.voters[0]), limit_chance)
+
+    def expect(self, job: Job, of_runtimes_s: Callable[[Array], Array]) -> float | None:
+        """The mean of a function of the runtime. With two humps, no single runtime gives it."""
+        question = self._ask(job, _groups(job), self._precedents.count)
+        if not question.voters[-1]:
+            return None
+        votes = self._vote(job, question)
+        return float(votes.weights.dot(of_runtimes_s(votes.runtimes_s)))
 
     def learn(self, job: Job) -> None:
         """From a job that has ended, and that no neighbour slowed."""

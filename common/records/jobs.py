@@ -144,6 +144,16 @@ class Account:
     weight: float = 1.0
 
 
+@dataclass(frozen=True, slots=True)
+class PriorityWeights:
+    """The most points that each factor adds to a waiting job's priority."""
+
+    age: int = 1000
+    fair_share: int = 0
+    job_size: int = 0
+    max_age_s: float = 7 * 86400
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
     at: float
@@ -153,3 +163,4 @@ class Snapshot:
     ended: tuple[Job, ...] = ()  # since the time asked for; repeats are harmless
     ended_complete: bool = True  # False when accounting did not answer: ask for them again
     accounts: Mapping[str, Account] = field(default_factory=dict)
+    priority_weights: PriorityWeights | None = None  # None: priorities cannot be adjusted

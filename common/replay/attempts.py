@@ -117,7 +117,13 @@ def _card(figures: dict[str, Any], runtime_s: float) -> GpuUsage:
 
 
 def as_if_measured(run: Run) -> Run:
-    """A rehearsal supposes that an agent had been there, and had seen what accounting saw."""
+    """A rehearsal supposes that an agent had been there, and had seen what accounting saw.
+
+    Where only a peak of the busy share is known, the mean is taken to be that high.
+    """
     if run.usage is None:
         return run
-    return Run(run.job, replace(run.usage, origin=Origin.SIMULATED))
+    gpus = run.usage.gpus
+    if gpus and gpus[0].peak_busy is not None:
+        gpus = (replace(gpus[0], mean_busy=gpus[0].peak_busy),) * len(gpus)
+    return Run(run.job, replace(run.usage, origin=Origin.SIMULATED, gpus=gpus))

@@ -35,7 +35,7 @@ def backtest(
         job = run.job
         while unfinished and unfinished[0][0] < job.submitted_at:
             history.learn(heapq.heappop(unfinished)[2])
-        runtime = history.runtime(job)
+        runtime = history.runtimes.predict(job)
         memory, trims = history.gpu_memory(job) if has_memory else (None, False)
         # Nothing acts on a workload's own bound while it is suspended, or on a thin history.
         answers = memory and (

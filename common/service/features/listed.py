@@ -6,6 +6,7 @@ from gputrim.common.service.features.fair_share import FairShare
 from gputrim.common.service.features.idle import IdleRelease
 from gputrim.common.service.features.keep import Keeps
 from gputrim.common.service.features.metrics import Metrics
+from gputrim.common.service.features.priority import Priority
 from gputrim.common.service.features.reports import Reports
 from gputrim.common.service.features.summaries import Summaries
 from gputrim.common.service.features.why import Why
@@ -14,6 +15,7 @@ FEATURES: list[type[Feature]] = [
     Keeps,
     IdleRelease,
     FairShare,
+    Priority,
     Why,
     Reports,
     Metrics,
