@@ -25,6 +25,7 @@ class ClusterSpec:
     nodes: Sequence[NodeSpec] = (NodeSpec("n1"), NodeSpec("n2"))
     extra_conf: str = ""  # slurm.conf lines; a later line overrides an earlier one
     partition_options: str = ""  # added to the line of the default partition, "gpu"
+    hooked: bool = True  # slurm.conf names job_submit.lua and the hooks, which start out empty
 
 
 def write_conf(spec: ClusterSpec, folder: Path, version: Version) -> None:
@@ -60,7 +61,8 @@ def _slurm_conf(spec: ClusterSpec, folder: Path) -> str:
         f"shard:{node.gpu_type}:{node.gpus * node.gpu_memory_gib}"
         for port, node in enumerate(spec.nodes, _FIRST_NODE_PORT)
     )
-    hooks = "\n".join(f"{key}={folder}/etc/gputrim/{name}" for key, name in HOOKS.items())
+    hooks = [f"{key}={folder}/etc/gputrim/{name}" for key, name in HOOKS.items()]
+    plugins = "\n".join(["JobSubmitPlugins=lua", *hooks]) if spec.hooked else ""
     return f"""\
 ClusterName=sandbox
 SlurmctldHost=localhost(127.0.0.1)
@@ -89,8 +91,7 @@ AccountingStorageEnforce=associations,limits
 PriorityType=priority/multifactor
 PriorityWeightFairshare=10000
 PriorityWeightAge=1000
-JobSubmitPlugins=lua
-{hooks}
+{plugins}
 {nodes}
 PartitionName=gpu Nodes=ALL Default=YES MaxTime=1-0 DefaultTime=60 \
 TRESBillingWeights="CPU=1,GRES/gpu=80,GRES/shard=1" {spec.partition_options}

@@ -3,12 +3,15 @@
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 from signal import Signals
 from typing import Self
 
 from gputrim.common.config.root import load_config
 from gputrim.common.config.writing import Settings, merged, write_toml
+from gputrim.common.records.runs import Run
+from gputrim.common.store.store import Store
 from gputrim.sandbox.slurm import SlurmCluster
 from gputrim.sandbox.waiting import wait_for
 from gputrim.slurm_integration.install import Site, install
@@ -88,6 +91,12 @@ class SlurmSite:
         for node in self.cluster.spec.nodes:
             spool = self.folder / f"state-{node.name}" / f"spool-{node.name}.db"
             self.cluster.wait_until_ready(f"agent-{node.name}", spool.exists)
+
+    def wait_for_runs(self, count: int) -> list[Run]:
+        """Until the store holds at least so many ended runs."""
+        with closing(Store.open(self.config)) as store:
+            wait_for(f"{count} stored runs", lambda: len(list(store.closed_runs())) >= count)
+            return list(store.closed_runs())
 
     def gputrim(self, *arguments: str, user: str | None = None) -> str:
         """What the command printed."""
