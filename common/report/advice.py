@@ -231,9 +231,10 @@ def _share(found: Findings) -> Iterator[_Step]:
     if not (can_share and whole and peak_mib and card_mib and busy) or serves_requests(found.run):
         return
     busy = max(busy, found.signals.means.get("busy", 0))
-    part = math.ceil(20 * share_of_card(peak_mib * _MEMORY_MARGIN, busy, card_mib, settings)) / 20
+    exact = share_of_card(peak_mib * _MEMORY_MARGIN, busy, card_mib, settings)
+    part = math.ceil(round(20 * exact, 3)) / 20
     if part <= settings.max_share:
-        share_mib = math.ceil(part * card_mib / _GIB) * _GIB
+        share_mib = math.ceil(round(part * card_mib / _GIB, 3)) * _GIB
         yield _step(
             f"Ask for {format_size(share_mib)} of a shared GPU",
             f"It peaked at {format_size(peak_mib)} and kept the GPU {busy:.0%} busy.",

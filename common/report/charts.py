@@ -11,7 +11,7 @@ from gputrim.common.units import format_duration
 
 WIDTH, HEIGHT = 1000, 100
 _TICK_STEPS_S = (1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21600, 43200, 86400)
-_MOST_TICKS = 6
+_MOST_TICKS = 7
 
 T = TypeVar("T")
 

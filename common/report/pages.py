@@ -6,6 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from gputrim.common.decide.rightsize import describe
 from gputrim.common.report import wording
 from gputrim.common.report.charts import TimeAxis, highest
 from gputrim.common.report.diagnosis import evidence_phrases
@@ -35,7 +36,7 @@ def _pages() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.globals |= {"words": wording, "highest": highest}
+    pages.globals |= {"words": wording, "highest": highest, "describe": describe}
     return pages
 
 

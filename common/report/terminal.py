@@ -1,6 +1,7 @@
 """Reports for a terminal. Every cell and line goes through `printable`, and none is markup."""
 
 import math
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from gputrim.common.decide.rightsize import describe
 from gputrim.common.records.runs import Series
 from gputrim.common.report import wording as words
 from gputrim.common.report.diagnosis import evidence_phrases
@@ -20,11 +22,15 @@ from gputrim.common.report.usage import UsageReport
 
 _BARS = "_▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 32
-_PIPED_WIDTH = 120
+_PIPED_WIDTH = 160
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
 
 
 def show(parts: Iterable[RenderableType]) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    console = Console(width=_width())
     with console.capture() as captured:
         for part in parts:
             console.print(part)
@@ -68,7 +74,7 @@ def job_parts(report: JobReport) -> Iterator[RenderableType]:
     yield line(f"Job {job.display_id}  {_short(job.name, 60)}  ({owner})", "bold")
     yield line(words.job_status(report))
     if job.started_at is None:
-        yield line(f"It asks for {words.gpus_phrase(job.requested)}.")
+        yield line(f"It asks for {describe(job.requested)}.")
         return
     yield line()
     headline = words.headline(report.hours, report.currency)
@@ -141,15 +147,25 @@ def usage_parts(report: UsageReport) -> Iterator[RenderableType]:
         yield line("No GPU job ran in this period.")
     else:
         yield from (line(words.headline(report.total.hours, report.currency), "bold"), line())
-        headers, rows = words.usage_cells(report)
-        grid = table(headers, ([_short(name, 40), *figures] for name, *figures in rows), (0,))
-        grid.rows[-1].style = "bold"
-        yield grid
+        yield _usage_table(report)
     if report.queues:
         yield line()
         yield table(words.QUEUE_HEADERS, map(words.queue_cells, report.queues), (0,))
     if notes := words.usage_notes(report):
         yield from map(line, ["", *notes])
+
+
+def _usage_table(report: UsageReport) -> Table:
+    headers, rows = words.usage_cells(report)
+    columns = {header: list(cells) for header, *cells in zip(headers, *rows, strict=True)}
+    columns[headers[0]] = [_short(name, _width() // 3) for name in columns[headers[0]]]
+    # A figure that is folded onto two lines cannot be read, so a narrow terminal gets fewer.
+    for spare in ("Underused", "Runs", "Freed", "Idle", "Unallocated"):
+        if sum(max(map(len, [name, *cells])) + 2 for name, cells in columns.items()) > _width():
+            columns.pop(spare, None)
+    grid = table(list(columns), zip(*columns.values(), strict=True), (0,))
+    grid.rows[-1].style = "bold"
+    return grid
 
 
 def top_parts(report: TopReport) -> Iterator[RenderableType]:

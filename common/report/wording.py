@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from gputrim.common.decide.rightsize import describe
 from gputrim.common.records.jobs import Resources, State
 from gputrim.common.records.runs import GpuUsage, Origin
 from gputrim.common.report.hours import Hours
@@ -71,13 +72,6 @@ def plural(how_many: float, noun: str) -> str:
     return f"{count(how_many)} {noun}{'' if how_many == 1 else 's'}"
 
 
-def gpus_phrase(resources: Resources) -> str:
-    kind = f"{resources.gpu_type} " if resources.gpu_type else ""
-    if resources.gpu_memory_mib is not None:
-        return f"{format_size(resources.gpu_memory_mib)} of a shared {kind}GPU"
-    return plural(resources.gpus, f"{kind}GPU")
-
-
 def headline(hours: Hours, currency: str) -> str:
     cost = f"{money(hours.cost)} {currency}"
     if hours.wasted_cost is None:
@@ -105,9 +99,9 @@ def job_requests(report: JobReport) -> list[tuple[str, str, str, float | None]]:
     touched = sum(not gpu.unused for gpu in measured)
     used = f"{touched} of {len(report.gpus)} used" if measured else MISSING
     if job.trimmed:
-        used = f"trimmed to {gpus_phrase(job.held)}"
+        used = f"trimmed to {describe(job.held)}"
     share = touched / len(report.gpus) if measured and not job.trimmed else None
-    rows = [("GPUs", gpus_phrase(asked), used, share)]
+    rows = [("GPUs", describe(asked), used, share)]
     cores, peak_mib = report.mean_cpu_cores, report.peak_host_memory_mib
     if asked.cpus or cores is not None:
         used = MISSING if cores is None else f"{cores:.1f} on average"
@@ -224,10 +218,11 @@ def usage_cells(report: UsageReport) -> tuple[list[str], list[list[str]]]:
             "Unallocated": number(row.unallocated_gpu_hours),
             "Allocated": number(hours.allocated_gpu_hours),
             "Effective": number(hours.effective_gpu_hours),
+            "Underused": number(hours.underused_gpu_hours),
             "Idle": number(hours.idle_gpu_hours),
             "Unmeasured": number(hours.not_measured_gpu_hours),
             "Freed": number(hours.freed_gpu_hours),
-            "Cost": money(hours.cost),
+            f"Cost {report.currency}": money(hours.cost),
             "Wasted": money(hours.wasted_cost),
         }
 

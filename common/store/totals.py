@@ -108,7 +108,7 @@ def _accumulate(sums: dict[Any, Sequence[float]], key: object, measures: Sequenc
     sums[key] = measures if earlier is None else list(map(add, earlier, measures))
 
 
-def _daily(charge: Charge, sign: int) -> Iterator[tuple[int, list[float]]]:
+def _daily(charge: Charge, sign: int) -> Iterator[tuple[int, Sequence[float]]]:
     started_at, wait_s = charge["started_at"], charge["wait_s"]
     ended_at = max(charge["ended_at"], started_at)
     first, last = int(started_at // _DAY_S), int(ended_at // _DAY_S)
@@ -146,7 +146,8 @@ class Totals:
         grouped = select(key, name.label("title"), c.gpu_type, c.qos, *measures)
         rows = self._rows(grouped.group_by(key, c.gpu_type, c.qos))
         sums = [
-            Sums(*row[:4], round(row[4]), row[5], round(row[6]), GpuTime(*row[8:])) for row in rows
+            Sums(key, title, gpu_type, qos, round(runs), wait_s, round(long), GpuTime(*seconds))
+            for key, title, gpu_type, qos, runs, wait_s, long, _, *seconds in rows
         ]
         return sums, any(row[7] for row in rows)
 

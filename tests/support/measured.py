@@ -78,6 +78,7 @@ def starved_fine_tune(**fields):
         "sm_activity": 0.41,
         "tensor_activity": 0.01,
         "memory_bandwidth": 0.22,
+        "memory_busy": 0.31,
         "power_w": 310,
         "memory_mib": 31000,
     }
