@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
 
 from gputrim.slurm_integration.commands import SlurmCommands, SlurmRefusedError
@@ -117,15 +119,30 @@ class CommandLineClient:
 
 
 def squeue(commands: SlurmCommands, fields: Sequence[str], *options: str) -> list[Row]:
+    """One row for each of the controller's records. `fields` must include JobID.
+
+    Left to itself, squeue merges pending tasks whose requests differ into one row. So it lists
+    every task, and only those that share a record are put together again.
+    """
     end = new_terminator()
-    layout = ",".join(f"{field}:{end}" for field in fields)
+    layout = "--Format=" + ",".join(f"{field}:{end}" for field in fields)
     try:
-        text = commands.run("squeue", "--all", "--noheader", f"--Format={layout}", *options)
+        text = commands.run("squeue", "--all", "--array", "--noheader", layout, *options)
     except SlurmRefusedError as error:
         if "Invalid job id" in str(error):  # the controller has forgotten it
             return []
         raise
-    return split_rows(text, fields, end)
+    by_id: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in split_rows(text, fields, end):
+        by_id[row["JobID"]].append(row)
+    return [rows[0] if len(rows) == 1 else _together(rows) for rows in by_id.values()]
+
+
+def _together(rows: Sequence[Row]) -> Row:
+    tasks = sorted(int(row["ArrayTaskID"]) for row in rows if "ArrayTaskID" in row)
+    runs = [list(run) for _, run in groupby(enumerate(tasks), lambda pair: pair[1] - pair[0])]
+    spans = (f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs)
+    return {**rows[0], "ArrayTaskID": ",".join(spans)}
 
 
 def new_terminator() -> str:
@@ -153,11 +170,11 @@ def parse_rows(rows: Iterable[Row], parse: Callable[[Row], JobRecord]) -> list[J
 
 
 def parse_queue_row(row: Row) -> JobRecord:
-    tasks = text_of(row["ArrayTaskID"]).partition("%")[0]
+    tasks = plain_tasks(text_of(row["ArrayTaskID"]))
     return JobRecord(
         id=row["JobID"],
         array_id=row["ArrayJobID"] if tasks else None,
-        tasks=plain_tasks(tasks) if tasks else None,
+        tasks=tasks or None,
         user=row["UserName"],
         account=text_of(row["Account"]),
         partition=row["Partition"],
@@ -183,13 +200,13 @@ def parse_queue_row(row: Row) -> JobRecord:
 
 
 def plain_tasks(tasks: str) -> str:
-    """Slurm prints every other task as "0-8:2", but does not take that back."""
+    """Slurm prints every other task as "0-8:2" and a throttle as "%2", but takes neither back."""
 
     def listed(found: re.Match[str]) -> str:
         first, last, step = map(int, found.groups())
         return ",".join(map(str, range(first, last + 1, step)))
 
-    return re.sub(r"(\d+)-(\d+):(\d+)", listed, tasks)
+    return re.sub(r"(\d+)-(\d+):(\d+)", listed, tasks.partition("%")[0])
 
 
 def text_of(cell: str) -> str:

@@ -92,11 +92,15 @@ def job_of(record: JobRecord, cards: Cards, miss: Miss | None) -> Job:
 
 
 def _holds_trim(record: JobRecord, marker: Marker) -> bool:
-    """Accounting keeps no GRES list, so this goes by counts."""
+    if record.tres_per_node:
+        return marker.trims(record.tres_per_node)
+    # Accounting keeps no GRES list, only totals.
     if marker.stage is Stage.SEEN or marker.given is None:
         return False
-    given = _gpu_item(marker.given)
-    return given.amount == (record.tres.shards if given.name == "shard" else record.tres.gpus)
+    given, tres = _gpu_item(marker.given), record.tres
+    if given.name == "shard":
+        return given.amount == tres.shards
+    return given.amount == tres.gpus and tres.gpu_type in (None, given.kind or tres.gpu_type)
 
 
 def _original(held: Resources, marker: Marker) -> Resources:

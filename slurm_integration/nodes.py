@@ -15,10 +15,10 @@ from gputrim.slurm_integration.commands import (
     parse_version,
 )
 from gputrim.slurm_integration.formats import expand_hosts, expand_ranges
-from gputrim.slurm_integration.gres import Gres, parse_gres
+from gputrim.slurm_integration.gres import Gres, count_by_type, parse_gres
+from gputrim.slurm_integration.rules import read_rows
 
 _GIB = 1024
-_PAIR = re.compile(r"(?:^| )(\w+)=(\S*)")
 _IN_USE = re.compile(r"(?:^|,)(gpu|shard)(?::([^,()]+?|\(null\)))?(?::\d+\w?)?\(([^)]*)\)")
 _JOB_START = re.compile(r"^(?=JobId=\d+ )", re.MULTILINE)
 _ALLOCATION = re.compile(r" Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)")
@@ -38,13 +38,11 @@ def read_nodes(commands: SlurmCommands, card_mib: Mapping[str, int]) -> list[Gpu
 
 def parse_nodes(text: str, card_mib: Mapping[str, int]) -> list[GpuNode]:
     """`card_mib` is what agents measured, by node. Slurm itself knows no card's size."""
-    # Free text, such as a drain reason, comes last, so a name's first value counts.
-    blocks = re.split(r"^(?=NodeName=)", text, flags=re.MULTILINE)[1:]
-    rows = [dict(reversed(_PAIR.findall(block))) for block in blocks]
+    rows = read_rows(text, "NodeName")
     listed = [(row, parse_gres(text_of(row.get("Gres", "")))) for row in rows]
     by_type: dict[str | None, int] = {}  # speaks for nodes that are off
     for row, gres in listed:
-        types = _counts(gres, "gpu")
+        types = count_by_type(gres, "gpu")
         if len(types) == 1 and None not in types and row["NodeName"] in card_mib:
             by_type[next(iter(types))] = card_mib[row["NodeName"]]
     return [
@@ -60,7 +58,7 @@ def _by_type(
     own_mib: int | None,
     type_mib: Mapping[str | None, int],
 ) -> Iterator[GpuNode]:
-    cards, shards = _counts(gres, "gpu"), _counts(gres, "shard")
+    cards, shards = count_by_type(gres, "gpu"), count_by_type(gres, "shard")
     total = sum(cards.values())
     flags = set(re.findall(r"[A-Z_]+", row["State"]))
     recent = "." not in row.get("Version", "") or parse_version(row["Version"]) >= TRIMS_FROM
@@ -83,15 +81,6 @@ def _by_type(
             can_stop="CLOUD" in flags,
         )
         yield GpuNode(node, per_card or None)
-
-
-def _counts(gres: Sequence[Gres], name: str) -> dict[str | None, int]:
-    """A type is listed once for each socket."""
-    counts: defaultdict[str | None, int] = defaultdict(int)
-    for item in gres:
-        if item.name == name and item.amount:
-            counts[item.kind] += item.amount
-    return dict(counts)
 
 
 def _one_shard_per_gib(shards_per_card: float, card_mib: int | None) -> bool:

@@ -87,7 +87,8 @@ class SlurmScheduler:
             self._accounting_due_s = asked_s + waited_s * (1 + _ACCOUNTING_PAUSE_PER_S_WAITED)
             return None
         self._accounting_due_s = 0.0
-        return list(filter(_has_gpus, records))
+        # A rerun that was cancelled while it waited held nothing, but its marker tells the story.
+        return [record for record in records if _has_gpus(record) or record.marker]
 
     def _find_slots(self, running: Sequence[Job], records: Mapping[str, JobRecord]) -> None:
         """An attempt keeps its cards, so Slurm is asked only when one is new."""
