@@ -1,6 +1,7 @@
 """What runs in the worker for a supervised task. It imports little, to start quickly."""
 
 import contextlib
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ def share_note(run_dir: Path, worker_id: str) -> Path:
 
 
 def attempt(
-    function: Any,
+    function: bytes,
     arguments: Parcel,
     returns: int,
     share: tuple[Path, int] | None,
@@ -29,7 +30,7 @@ def attempt(
     args, kwargs, places = arguments.open()
     for place, value in zip(places, resolved, strict=True):
         (args if isinstance(place, int) else kwargs)[place] = value
-    result = function(*args, **kwargs)
+    result = pickle.loads(function)(*args, **kwargs)
     results = [result] if returns == 1 else list(result)
     if len(results) != returns:
         raise ValueError(f"Task returned {len(results)} objects, but num_returns={returns}.")

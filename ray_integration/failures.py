@@ -1,16 +1,18 @@
 """Recognises an out-of-memory error by its text, which is all that Ray's tables keep."""
 
-import re
+from gputrim.common.out_of_memory import CERTAIN_SIGNS
 
-# Libraries that allocate for themselves fail in their own words.
-_OUT_OF_GPU_MEMORY = re.compile(
-    r"CUDA (error: )?out of memory|(torch|cuda|cupy)[\w.]*\.OutOfMemoryError|OUT_OF_MEMORY"
-    r"|cudaErrorMemoryAllocation|_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)|CUDNN_STATUS_INTERNAL_ERROR"
-    r"|RESOURCE_EXHAUSTED|ResourceExhaustedError|Failed to allocate memory for requested buffer"
-    r"|bad_alloc: CUDA|unable to find an engine|Cuda failure.{0,10}out of memory",
-    re.IGNORECASE,
+# Libraries that allocate for themselves fail in vaguer words. A needless rerun costs little.
+_LIKELY_SIGNS = (
+    "CUBLAS_STATUS_NOT_INITIALIZED",
+    "CUDNN_STATUS_NOT_INITIALIZED",
+    "CUDNN_STATUS_INTERNAL_ERROR",
+    "ResourceExhaustedError",
+    "unable to find an engine",
+    "No available memory for the cache blocks",
+    "less than desired GPU memory utilization",
 )
 
 
 def is_out_of_gpu_memory(error_text: str) -> bool:
-    return bool(_OUT_OF_GPU_MEMORY.search(error_text))
+    return any(sign in error_text for sign in (*CERTAIN_SIGNS, *_LIKELY_SIGNS))

@@ -3,7 +3,7 @@
 Every worker loads this module, so all that only GPU work needs is imported on first use.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import ray
@@ -43,9 +43,10 @@ def _complaining(stock: Any) -> Any:
 
 def _rightsizing(stock: Any) -> Any:
     def remote(target: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        if not options.get("num_gpus") or not (submitter := _submitter()):
-            return stock(target, args, kwargs, **options)
-        return submitter.submit(stock, target, args or (), kwargs or {}, options)
+        # With get_if_exists, Ray comes here again if it has to make the actor.
+        if options.get("num_gpus") and not options.get("get_if_exists") and (ours := _submitter()):
+            return ours.submit(stock, target, args or (), kwargs or {}, options)
+        return stock(target, args, kwargs, **options)
 
     return remote
 
@@ -61,14 +62,21 @@ def _cancelling(stock: Any) -> Any:
 
 
 def _trial_sized(trial: Any) -> None:
-    wants_gpu = trial.placement_group_factory.required_resources.get("GPU")
-    if wants_gpu and (submitter := _submitter()):
-        submitter.size_trial(trial)
+    try:
+        if _wants_gpu(trial) and (submitter := _submitter()):
+            submitter.trials.size(trial)
+    except Exception as error:
+        stepping_aside(error)
 
 
 def _trial_failed(trial: Any) -> bool:
-    wants_gpu = trial.placement_group_factory.required_resources.get("GPU")
-    return bool(wants_gpu and (submitter := _submitter()) and submitter.restore_trial(trial))
+    return bool(
+        _wants_gpu(trial) and (submitter := _submitter()) and submitter.trials.restore(trial)
+    )
+
+
+def _wants_gpu(trial: Any) -> bool:
+    return "GPU" in trial.placement_group_factory.required_resources
 
 
 def _submitter() -> Any:
@@ -76,7 +84,7 @@ def _submitter() -> Any:
     return session and _submitter_for(session)
 
 
-@cache
+@lru_cache(1)
 def _submitter_for(_session: object) -> Any:
     try:
         from gputrim.ray_integration.submitter import Submitter

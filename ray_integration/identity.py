@@ -9,6 +9,7 @@ import enum
 import hashlib
 import inspect
 import re
+import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import PurePath
@@ -18,6 +19,7 @@ from typing import Any
 import ray
 
 from gputrim.common.identity import is_incidental
+from gputrim.ray_integration import private
 
 # Numbers that say which piece of work this is, or that tune it at no cost in memory or time.
 _INCIDENTAL_NUMBER = re.compile(
@@ -47,6 +49,16 @@ class Program:
         if len(args) > len(self._positional):
             named.append(("*", args[len(self._positional) :]))
         return tuple([(name, describe(value, name)) for name, value in named])
+
+
+_programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
+
+
+def program_of(remote: Any) -> Program:
+    """Read once, as Ray pickles it once."""
+    if (program := _programs.get(remote)) is None:
+        program = _programs[remote] = Program(private.code_of(remote))
+    return program
 
 
 def digest(description: object) -> str:

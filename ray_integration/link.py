@@ -34,11 +34,13 @@ _QUESTIONS_PER_S = 10
 class Known:
     """A request, and the last advice about it."""
 
-    __slots__ = ("advised_s", "may_trim", "request")
+    __slots__ = ("advised_s", "may_trim", "request", "trimmed_gpus")
 
-    def __init__(self, request: Request, may_trim: bool) -> None:
+    def __init__(self, request: Request, like: "Known | None" = None) -> None:
+        """Until the service has spoken, the advice about `like` stands in."""
         self.request = request
-        self.may_trim = may_trim
+        self.may_trim: bool = bool(like and like.may_trim and request.may_change)
+        self.trimmed_gpus: float | None = like.trimmed_gpus if like else None
         self.advised_s = -_FRESH_S
 
 
@@ -107,6 +109,7 @@ class Link:
         answer = self._post(SUBMITTED_PATH, reports, list[Advice]) or ()
         for known, advice in zip(knowns, answer, strict=False):
             known.may_trim, known.advised_s = advice.may_trim, time.monotonic()
+            known.trimmed_gpus = advice.gpus
             say_once(advice.notice, about=(known.request.name, True))
 
     def _post(self, path: str, records: Sequence[object], answer: type[T]) -> T | None:

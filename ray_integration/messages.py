@@ -21,6 +21,11 @@ class Request:
     stated_memory_mib: int | None = None
     cannot_change: str | None = None
     constrained: bool = False  # its owner said where it may run, so gputrim must not
+    reruns: bool = False  # as it asked, if it fails on a share
+
+    @property
+    def may_change(self) -> bool:
+        return not (self.opted_out or self.cannot_change)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +42,7 @@ class Submitted:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Advice:
     may_trim: bool = False  # it is worth asking for a grant
+    gpus: float | None = None  # what that grant is likely to give
     notice: str | None = None
 
 

@@ -253,7 +253,7 @@ def _actor(actor: Any, creation: Any) -> WorkRow:
             stage = Stage.OUT_OF_HOST_MEMORY
         elif cause.HasField("creation_task_failure_context"):
             stage = Stage.RAISED
-        elif "INTENDED_USER_EXIT" in died.error_message:
+        elif "INTENDED_" in died.error_message:  # it exited, or its placement group was removed
             stage = Stage.FINISHED
     return WorkRow(
         id=actor.actor_id.hex(),
@@ -326,11 +326,20 @@ def group_captures_children() -> bool:
 
 
 def code_of(target: Any) -> Any:
-    """The function or class behind a remote one. None for another language's."""
+    """The function or class behind a remote one."""
     if isinstance(target, ray.actor.ActorClass):
-        meta = target.__ray_metadata__
-        return None if meta.is_cross_language else meta.modified_class.__ray_actor_class__
-    return None if target._is_cross_language else target._function
+        return target.__ray_metadata__.modified_class.__ray_actor_class__
+    if target._is_cross_language:
+        raise GputrimError("it rightsizes only Python")
+    return target._function
+
+
+def pickled_function(function: Any) -> bytes:
+    """As Ray first pickled it, so that later changes to its globals stay unseen."""
+    exported = ray._private.worker.global_worker.current_cluster_and_job
+    if function._last_export_cluster_and_job == exported:
+        return bytes(function._pickled_function)
+    return bytes(ray.cloudpickle.dumps(function._function))
 
 
 def max_calls_of(function: Any) -> int | None:

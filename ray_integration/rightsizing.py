@@ -17,6 +17,7 @@ from gputrim.common.identity import identify
 from gputrim.common.predict.recent import Recent
 from gputrim.common.records.decisions import Action, Decision, Mode, Policy
 from gputrim.common.records.jobs import Job, Snapshot, State, Workload
+from gputrim.common.report.text import printable
 from gputrim.common.service.access import CallerParam
 from gputrim.common.service.feature import Feature
 from gputrim.common.service.service import Service
@@ -31,9 +32,8 @@ from gputrim.ray_integration.messages import (
     Submitted,
 )
 from gputrim.ray_integration.placement import Placer
-from gputrim.ray_integration.scheduler import RayScheduler
+from gputrim.ray_integration.scheduler import CARD_SIZES, RayScheduler
 
-_CARD_SIZES = "ray_card_mib"
 _OPEN_TICKETS = 200_000
 _ENDINGS = {State.OUT_OF_GPU_MEMORY: "ran out of GPU memory"}
 _OPT_OUT = "set GPUTRIM=off"
@@ -51,7 +51,7 @@ class Rightsizing(Feature):
         self._supply = Supply(0, ())
         self._unseen_gpus = 0.0
         self._granted: Recent[Claim] = Recent(_OPEN_TICKETS)
-        self._measured_mib: dict[str, int] = service.store.get_state(_CARD_SIZES) or {}
+        self._measured_mib: dict[str, int] = service.store.get_state(CARD_SIZES) or {}
         self._scheduler.card_mib |= self._measured_mib
         self._lock = threading.Lock()
 
@@ -105,7 +105,9 @@ class Rightsizing(Feature):
             terms = replace(_terms(report.request), unseen_gpus=math.inf)
             decision = rightsize(job, forecast, self._supply, terms, self.service.config, now)
             acts = decision.action is Action.TRIM and decision.mode is Mode.ENFORCE
-            advice.append(Advice(may_trim=acts, notice=None if acts else _notice(decision)))
+            gpus = decision.resources.gpus if acts and decision.resources else None
+            told = None if acts else _notice(decision, report.request)
+            advice.append(Advice(may_trim=acts, gpus=gpus, notice=told))
             if report.ids:
                 self._claim(report, replace(Claim.of(job), failed=report.failed))
                 self._unseen_gpus += len(report.ids) * job.requested.gpus
@@ -154,7 +156,7 @@ class Rightsizing(Feature):
             else:
                 decision = _not_applied(decision, "it needs all of a GPU that it may land on")
         self._granted.put(job.ticket, claim)
-        return decision, replace(grant, notice=_notice(decision))
+        return decision, replace(grant, notice=_notice(decision, request))
 
     def _job(self, request: Request, now: float) -> Job:
         parts = [request.name, request.code, request.arguments]
@@ -193,7 +195,7 @@ class Rightsizing(Feature):
                 smallest[node.gpu_type] = min(mib, smallest.get(node.gpu_type, mib))
         measured = self._measured_mib | {kind: mib for kind, mib in smallest.items() if kind}
         if measured != self._measured_mib:
-            self.service.store.put_state(_CARD_SIZES, measured)
+            self.service.store.put_state(CARD_SIZES, measured)
             self._measured_mib = measured
             self._scheduler.card_mib |= measured
         return {**self.service.config.ray.gpu_memory_mib, **measured, **smallest}  # type: ignore[dict-item]
@@ -208,8 +210,7 @@ class Rightsizing(Feature):
                 job=job,
                 at=snapshot.at,
                 mode=Mode.ENFORCE,
-                reason=f"it {_ENDINGS.get(job.state, 'failed')} on its share, so it reruns as asked",
-                resources=job.requested,
+                reason=f"it {_ENDINGS.get(job.state, 'failed')} on its share, and reruns as asked",
             )
             for job in snapshot.ended
             if job.trimmed and job.ticket in rerun
@@ -226,9 +227,8 @@ def _terms(request: Request) -> Terms:
     )
 
 
-def _notice(decision: Decision) -> str | None:
-    line = notice(decision, _OPT_OUT)
-    return line and line.replace("gputrim:", f"gputrim: {decision.job.name}", 1)
+def _notice(decision: Decision, request: Request) -> str | None:
+    return notice(decision, _OPT_OUT, subject=printable(request.name), reruns=request.reruns)
 
 
 def _not_applied(decision: Decision, obstacle: str) -> Decision:

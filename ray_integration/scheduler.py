@@ -21,6 +21,7 @@ from gputrim.ray_integration.survey import Attempt, Survey
 
 log = logging.getLogger(__name__)
 
+CARD_SIZES = "ray_card_mib"  # in the store: one card's memory by GPU type, as agents report it
 # Workers report their tasks once a second, so only what is older than this is surely known.
 REPORTING_LAG_S = 1.5
 _REMEMBERED = 200_000

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 CARDS_MIB = (81920, 81920)
+JOBS_FILE = "demo-jobs.json"  # in the home folder of whoever runs them
 
 
 class Mix(StrEnum):
@@ -38,7 +39,7 @@ def plan(mix: Mix) -> Plan:
     light = DemoJob("light", 6 * 1024, 0.1, 4)
     bursty = DemoJob("bursty", 12 * 1024, 0.2, 4)
     # The same submission as `light`, whose input has grown: it now needs nearly a whole card.
-    outgrown = DemoJob("light", 76 * 1024, 0.1, 4)
+    outgrown = DemoJob("light", 78 * 1024, 0.1, 4)
     return Plan(
         lessons=(light, bursty) * 3,
         timed=(heavy, *[light] * 3, outgrown, *[light] * 12, *[bursty] * 3),

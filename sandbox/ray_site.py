@@ -1,12 +1,16 @@
 """gputrim's service and agents on a throw-away Ray cluster."""
 
 import subprocess
+import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from gputrim.common.config.root import load_config
 from gputrim.common.config.writing import Settings, merged, write_toml
 from gputrim.common.errors import GputrimError
+from gputrim.common.store.store import Store
+from gputrim.ray_integration.scheduler import CARD_SIZES
 from gputrim.sandbox.ray_cluster import RayCluster, RayNode, free_port
 from gputrim.sandbox.waiting import wait_for
 
@@ -16,11 +20,12 @@ class RaySite:
 
     def __init__(self, cluster: RayCluster, settings: Settings | None = None) -> None:
         self.cluster = cluster
+        self._state_dir = Path(tempfile.mkdtemp(prefix="state-", dir=cluster.folder))
         self.processes: dict[str, subprocess.Popen[str]] = {}  # "service", and each node's name
         defaults = {
             "scheduler": "ray",
             "mode": "enforce",
-            "state_dir": str(cluster.folder / "state"),
+            "state_dir": str(self._state_dir),
             "run_dir": str(cluster.folder / "run"),
             "service": {"port": free_port(), "interval_s": 1},
             "agent": {"source": "simulated", "interval_s": 0.5, "guard_interval_s": 0.25},
@@ -36,6 +41,8 @@ class RaySite:
                 if node.gpu_memory_mib:
                     self.start_agent(node)
             self.start_service()
+            types = {node.gpu_type for node in self.cluster.nodes if node.gpu_memory_mib}
+            wait_for("the agents", lambda: types <= set(self.store.get_state(CARD_SIZES) or ()))
         except BaseException:
             self.__exit__()
             raise
@@ -44,6 +51,10 @@ class RaySite:
     def __exit__(self, *_: object) -> None:
         for name in list(self.processes):
             self.kill(name)
+
+    @cached_property
+    def store(self) -> Store:
+        return Store.open(self.config)
 
     def start_service(self) -> None:
         self.config.api_socket.unlink(missing_ok=True)
@@ -54,7 +65,7 @@ class RaySite:
 
     def start_agent(self, node: RayNode) -> None:
         own = {
-            "state_dir": str(self.cluster.folder / f"state-{node.name}"),
+            "state_dir": str(self._state_dir / node.name),
             "agent": {"node": node.name, "simulated_gpus_dir": str(self.cluster.cards_dir(node))},
         }
         config_file = self.cluster.folder / f"agent-{node.name}.toml"
