@@ -151,12 +151,22 @@ def time_commands(config_file: Path, days: float, repeats: int) -> dict[str, flo
     commands = {"report": ("report", REPORTED_JOB)}
     commands |= {f"usage_by_{by}": ("usage", "--by", by, *since) for by in GroupBy}
 
+    # An installed package has its bytecode, even where a checkout is told to keep none.
+    bytecode = {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(config_file.parent / "pyc"),
+    }
+
     def seconds(arguments: Sequence[str]) -> float:
         started_s = time.perf_counter()
         command = [*GPUTRIM, *arguments, "--config", str(config_file)]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=120)
+        subprocess.run(
+            command, check=True, stdout=subprocess.DEVNULL, env=os.environ | bytecode, timeout=120
+        )
         return time.perf_counter() - started_s
 
+    for arguments in list(commands.values())[:2]:
+        seconds(arguments)  # writes that bytecode
     return {
         name: round(statistics.median(seconds(arguments) for _ in range(repeats)), 3)
         for name, arguments in commands.items()

@@ -64,7 +64,7 @@ def hours_of(seconds: GpuTime, priced: GpuTime) -> Hours:
     """`priced` holds the same card-seconds, each multiplied by its card's price for an hour."""
     time, money = seconds.times(1 / 3600), priced.times(1 / 3600)
     measured = time.effective + time.underused + time.idle
-    known = measured > 1e-9  # sums that runs were taken out of again leave some dust
+    known = measured > 1e-7  # sums that runs were taken out of again leave some dust
     return Hours(
         allocated_gpu_hours=time.allocated,
         effective_gpu_hours=time.effective if known else None,

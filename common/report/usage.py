@@ -36,16 +36,15 @@ class UsageQuery:
 
 
 class Sums(NamedTuple):
-    """What the store has added up for one group, GPU type and priority class."""
+    """What the store has added up for one group."""
 
-    key: str
     name: str
-    gpu_type: str
-    qos: str
-    runs: int  # that started in the period; the waits are theirs
-    wait_s: float
-    long_waits: int
-    seconds: GpuTime
+    runs: int = 0  # that started in the period; the waits are theirs
+    wait_s: float = 0.0
+    long_waits: int = 0
+    simulated: bool = False
+    seconds: GpuTime = GpuTime()
+    priced: GpuTime = GpuTime()
 
 
 class Vacancy(NamedTuple):
@@ -92,58 +91,72 @@ class UsageReport:
 
 def usage_report(
     query: UsageQuery,
-    sums: Sequence[Sums],
+    *,
+    groups: Sequence[Sums],
+    all_groups: int,
+    priority_classes: Sequence[Sums],
     vacancies: Sequence[Vacancy],
     releases: Sequence[Decision],
     prices: Prices,
-    *,
-    simulated: bool,
 ) -> UsageReport:
+    """`groups` may be only the worst of `all_groups`, but the priority classes cover every run."""
     vacant, watched_s = _vacant_hours(query, vacancies)
-    groups: dict[str, list[Sums]] = defaultdict(list)
-    for part in sums:
-        groups[part.key].append(part)
-    for key in vacant.keys() - {None}:
-        groups.setdefault(str(key), [])
-
-    def rank(key: str) -> tuple[float, float, str]:
-        wasted = cost = 0.0
-        for part in groups[key]:
-            price = prices.per_hour(part.gpu_type)
-            wasted += price * (part.seconds.underused + part.seconds.idle)
-            cost += price * part.seconds.allocated
-        return -wasted, -cost, key
-
-    def row(name: str, parts: Sequence[Sums], unallocated: float | None = None) -> UsageRow:
-        runs = sum(part.runs for part in parts)
-        priced = summed(part.seconds.times(prices.per_hour(part.gpu_type)) for part in parts)
-        return UsageRow(
-            name=name,
-            runs=runs,
-            mean_wait_s=sum(part.wait_s for part in parts) / runs if runs else None,
-            unallocated_gpu_hours=unallocated,
-            hours=hours_of(summed(part.seconds for part in parts), priced),
-        )
-
-    ranked = sorted(groups, key=rank)
-    shown = ranked[: query.most_rows]
-    others = [part for key in ranked[len(shown) :] for part in groups[key]]
+    total = _added("total", priority_classes)
+    left_out = all_groups - len(groups)
+    rest = None
+    if left_out:
+        rest = _added(f"{left_out:,} more", [total, *map(_negated, groups)])
+    else:
+        used = {group.name for group in groups}
+        unused = (name for name, hours in vacant.items() if hours and name not in used)
+        groups = [*groups, *(Sums(name) for name in unused if name is not None)]
     return UsageReport(
         query=query,
         currency=prices.currency,
         owned_hardware=prices.owned_hardware,
-        total=row("total", sums, vacant.get(None)),
-        rows=tuple(
-            row(max((part.name for part in groups[key]), default=key), groups[key], vacant.get(key))
-            for key in shown
+        total=_row(total, vacant.get(None)),
+        rows=tuple(_row(group, vacant.get(group.name)) for group in groups),
+        rest=_row(rest, None) if rest else None,
+        queues=tuple(
+            QueueRow(
+                qos=one.name,
+                runs=one.runs,
+                mean_wait_s=one.wait_s / one.runs,
+                waited_over_an_hour=one.long_waits,
+            )
+            for one in sorted(priority_classes)
+            if one.runs
         ),
-        rest=row(f"{len(ranked) - len(shown):,} more", others) if others else None,
-        queues=_queues(sums),
         watched_s=watched_s,
-        simulated=simulated,
+        simulated=any(one.simulated for one in priority_classes),
         released_jobs=len(releases),
         released_gpu_hours_at_most=sum(map(_gpu_hours_left, releases)),
     )
+
+
+def _row(sums: Sums, unallocated_gpu_hours: float | None) -> UsageRow:
+    return UsageRow(
+        name=sums.name,
+        runs=sums.runs,
+        mean_wait_s=sums.wait_s / sums.runs if sums.runs else None,
+        unallocated_gpu_hours=unallocated_gpu_hours,
+        hours=hours_of(sums.seconds, sums.priced),
+    )
+
+
+def _added(name: str, parts: Sequence[Sums]) -> Sums:
+    return Sums(
+        name,
+        runs=sum(part.runs for part in parts),
+        wait_s=sum(part.wait_s for part in parts),
+        seconds=summed(part.seconds for part in parts),
+        priced=summed(part.priced for part in parts),
+    )
+
+
+def _negated(sums: Sums) -> Sums:
+    seconds, priced = sums.seconds.times(-1), sums.priced.times(-1)
+    return Sums(sums.name, -sums.runs, -sums.wait_s, seconds=seconds, priced=priced)
 
 
 def _vacant_hours(
@@ -161,22 +174,6 @@ def _vacant_hours(
         for key in (None, *groups.get(query.by, ())):
             hours[key] += gpu_s * inside_s / (ended_at - started_at) / 3600
     return dict(hours), sum(watched_s.values())
-
-
-def _queues(sums: Iterable[Sums]) -> tuple[QueueRow, ...]:
-    by_qos = defaultdict(list)
-    for part in sums:
-        if part.runs:
-            by_qos[part.qos].append(part)
-    return tuple(
-        QueueRow(
-            qos=qos,
-            runs=(runs := sum(part.runs for part in parts)),
-            mean_wait_s=sum(part.wait_s for part in parts) / runs,
-            waited_over_an_hour=sum(part.long_waits for part in parts),
-        )
-        for qos, parts in sorted(by_qos.items())
-    )
 
 
 def _gpu_hours_left(release: Decision) -> float:

@@ -48,8 +48,14 @@ def read_job(
 
 
 def read_usage(store: Store, config: Config, query: UsageQuery) -> UsageReport:
-    totals = store.totals
-    sums, simulated = totals.sums(query)
-    vacancies = totals.vacancies(query) if query.is_whole_cluster else []
-    releases = totals.releases(query)
-    return usage_report(query, sums, vacancies, releases, config.prices, simulated=simulated)
+    totals, prices = store.totals, config.prices
+    groups, all_groups = totals.groups(query, prices)
+    return usage_report(
+        query,
+        groups=groups,
+        all_groups=all_groups,
+        priority_classes=totals.priority_classes(query, prices),
+        vacancies=totals.vacancies(query) if query.is_whole_cluster else [],
+        releases=totals.releases(query),
+        prices=prices,
+    )

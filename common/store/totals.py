@@ -1,13 +1,14 @@
 """Sums of GPU time over any period, without reading every run in it.
 
-A closed run is added to running totals for each UTC day and each block of days that it spans.
-A period is answered from whole blocks, then whole days, and the runs themselves for the two
-part-days at its ends and for work that is still open. Totals hold no money, so that a changed
-price applies to the past too.
+A closed run is added to running totals for each UTC day, and each block of days, that it spans.
+A period is answered from the largest blocks that fit, and from the runs themselves for part-days
+at its ends and for work that is still open. Totals hold no money, so that a changed price
+applies to the past too.
 """
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import add, itemgetter
 from typing import Any
@@ -25,6 +26,7 @@ from sqlalchemy import (
     union_all,
 )
 
+from gputrim.common.config.service import Prices
 from gputrim.common.records.codec import decode
 from gputrim.common.records.decisions import Action, Decision, Outcome
 from gputrim.common.records.runs import Origin, Run, Timeline
@@ -35,7 +37,7 @@ from gputrim.common.store import tables
 from gputrim.common.store.database import insert, upsert
 
 _DAY_S = 86400
-_BLOCK_DAYS = 16
+_BLOCK_DAYS = (1, 5, 25)  # each divides the next
 _MOST_DAYS = 3660  # of one run: a longer one has a broken date, and would fill the table
 _GROUPS = ("user", "account", "partition", "gpu_type", "qos", "workload")
 _CARDS = GpuTime._fields
@@ -82,20 +84,24 @@ def adjust(
     for sign, charges in ((-1, removed), (1, added)):
         for charge in charges:
             groups = _groups_of(charge)
-            names[groups] = charge["name"]
+            names[charge["workload"]] = charge["name"]
             for day, measures in _daily(charge, sign):
                 _accumulate(days, (day, groups), measures)
     changes: dict[tuple[Any, ...], Sequence[float]] = {}
     for (day, groups), measures in days.items():
-        for span, first in ((1, day), (_BLOCK_DAYS, day - day % _BLOCK_DAYS)):
-            _accumulate(changes, (True, span, first, *groups), measures)
-            _accumulate(changes, (False, span, first, *groups[:-1], ""), measures)
+        user, account, _, gpu_type, _, workload = groups
+        # There are many workloads, so their totals are not also split by partition and QOS.
+        of_workload = (user, account, "", gpu_type, "", workload)
+        for block in _BLOCK_DAYS:
+            first = day - day % block
+            _accumulate(changes, (True, block, first, *of_workload), measures)
+            _accumulate(changes, (False, block, first, *groups[:-1], ""), measures)
     if not changes:
         return
     table = tables.totals
     columns = ("cluster", "by_workload", "days", "first_day", *_GROUPS, "name", *_MEASURES)
     rows = [
-        dict(zip(columns, (cluster, *key, names.get(key[3:], ""), *measures), strict=True))
+        dict(zip(columns, (cluster, *key, names.get(key[-1], ""), *measures), strict=True))
         for key, measures in changes.items()
     ]
     statement = insert(connection, table)
@@ -120,6 +126,29 @@ def _daily(charge: Charge, sign: int) -> Iterator[tuple[int, Sequence[float]]]:
         yield day, counts + [part * seconds for part in cards]
 
 
+def _blocks(day: int, beyond: int) -> dict[int, list[int]]:
+    """The first days of the fewest blocks that tile these days, by the blocks' length."""
+    firsts = defaultdict(list)
+    while day < beyond:
+        block = max(days for days in _BLOCK_DAYS if day % days == 0 and day + days <= beyond)
+        firsts[block].append(day)
+        day += block
+    return firsts
+
+
+def _sums_of(
+    name: str,
+    _groups: int,
+    runs: float,
+    wait_s: float,
+    long: float,
+    simulated: float,
+    *parts: float,
+) -> Sums:
+    seconds, priced = GpuTime(*parts[: len(_CARDS)]), GpuTime(*parts[len(_CARDS) :])
+    return Sums(name, round(runs), wait_s, round(long), simulated > 0, seconds, priced)
+
+
 class Totals:
     def __init__(self, engine: Engine, cluster: str) -> None:
         self._engine = engine
@@ -132,24 +161,13 @@ class Totals:
         rows = self._rows(latest.limit(1))
         return rows[0][0] if rows else time.time()
 
-    def sums(self, query: UsageQuery) -> tuple[list[Sums], bool]:
-        """The sums, and whether simulated runs are among them."""
-        pieces = union_all(*self._pieces(query, self.last_look())).subquery()
-        c = pieces.c
-        key = {
-            GroupBy.WORKLOAD: c.user + "\n" + c.workload,
-            GroupBy.GPU_TYPE: c.gpu_type,
-        }.get(query.by)
-        key = (c[query.by] if key is None else key).label("key")
-        name = func.max(c.user + ": " + c.name) if query.by is GroupBy.WORKLOAD else key
-        measures = (func.sum(c[measure]) for measure in _MEASURES[1:])
-        grouped = select(key, name.label("title"), c.gpu_type, c.qos, *measures)
-        rows = self._rows(grouped.group_by(key, c.gpu_type, c.qos))
-        sums = [
-            Sums(key, title, gpu_type, qos, round(runs), wait_s, round(long), GpuTime(*seconds))
-            for key, title, gpu_type, qos, runs, wait_s, long, _, *seconds in rows
-        ]
-        return sums, any(row[7] for row in rows)
+    def groups(self, query: UsageQuery, prices: Prices) -> tuple[list[Sums], int]:
+        """The `most_rows` groups that wasted most, and how many groups there are."""
+        keys = {GroupBy.WORKLOAD: ("user", "workload"), GroupBy.GPU_TYPE: ("gpu_type",)}
+        return self._sums(query, prices, keys.get(query.by, (query.by,)), query.most_rows)
+
+    def priority_classes(self, query: UsageQuery, prices: Prices) -> list[Sums]:
+        return self._sums(query, prices, ("qos",), None)[0]
 
     def vacancies(self, query: UsageQuery) -> list[Vacancy]:
         c = tables.vacancies.c
@@ -175,22 +193,44 @@ class Totals:
             and query.account in (None, release.job.account)
         ]
 
-    def _pieces(self, query: UsageQuery, open_until: float) -> Iterator[Select[Any]]:
-        since, until = query.since, query.until
-        c = tables.runs.c
-        yield self._runs(query, since, until, func.coalesce(c.ended_at, open_until), closed=False)
-        first, beyond = math.ceil(since / _DAY_S), math.floor(until / _DAY_S)
-        if first >= beyond:
+    def _sums(
+        self, query: UsageQuery, prices: Prices, keys: Sequence[str], most: int | None
+    ) -> tuple[list[Sums], int]:
+        by_workload = "workload" in keys
+        c = union_all(*self._pieces(query, by_workload)).subquery().c
+        price: Any = prices.gpu_hour
+        if prices.by_gpu_type:
+            price = case(prices.by_gpu_type, value=c.gpu_type, else_=price)
+        name = c.user + ": " + func.max(c.name) if by_workload else c[keys[0]]
+        money = {part: func.sum(c[part] * price) for part in _CARDS}
+        sums = [func.sum(c[measure]) for measure in _MEASURES[1:]]
+        grouped = select(name, func.count().over(), *sums, *money.values())
+        worst_first = (-money["underused"] - money["idle"], -money["allocated"], name)
+        rows = self._rows(
+            grouped.group_by(*(c[k] for k in keys)).order_by(*worst_first).limit(most)
+        )
+        return [_sums_of(*row) for row in rows], rows[0][1] if rows else 0
+
+    def _pieces(self, query: UsageQuery, by_workload: bool) -> Iterator[Select[Any]]:
+        since, until, c = query.since, query.until, tables.runs.c
+        open_until = func.coalesce(c.ended_at, self.last_look())
+        yield self._runs(query, since, until, open_until, closed=False)
+        day, beyond = math.ceil(since / _DAY_S), math.floor(until / _DAY_S)
+        last_end = select(func.max(c.ended_at)).filter_by(cluster=self._cluster, closed=True)
+        if (self._rows(last_end)[0][0] or 0) < until:
+            # Nothing lies after the period, so its last block may reach past its end.
+            beyond += _BLOCK_DAYS[-1] - beyond % _BLOCK_DAYS[-1]
+        if day >= beyond:
             yield self._runs(query, since, until, c.ended_at, closed=True)
             return
-        for start, end in ((since, first * _DAY_S), (beyond * _DAY_S, until)):
+        for start, end in ((since, day * _DAY_S), (beyond * _DAY_S, until)):
             if start < end:
                 yield self._runs(query, start, end, c.ended_at, closed=True)
-        first_block = min(math.ceil(first / _BLOCK_DAYS) * _BLOCK_DAYS, beyond)
-        beyond_block = max(beyond - beyond % _BLOCK_DAYS, first_block)
-        yield self._totals(query, 1, first, first_block)
-        yield self._totals(query, _BLOCK_DAYS, first_block, beyond_block)
-        yield self._totals(query, 1, beyond_block, beyond)
+        for block, firsts in _blocks(day, beyond).items():
+            t = tables.totals.c
+            measures = [t[name] for name in _MEASURES[1:]]
+            chosen = (t.by_workload == by_workload, t.days == block, t.first_day.in_(firsts))
+            yield self._select(tables.totals, query, measures).where(*chosen)
 
     def _runs(
         self, query: UsageQuery, start: float, end: float, ended_at: Any, *, closed: bool
@@ -214,15 +254,6 @@ class Totals:
         ]
         overlapping = (c.closed == closed, ended_at >= start, c.started_at < end)
         return self._select(tables.runs, query, measures).where(*overlapping)
-
-    def _totals(self, query: UsageQuery, days: int, first: int, beyond: int) -> Select[Any]:
-        c = tables.totals.c
-        return self._select(tables.totals, query, [c[name] for name in _MEASURES[1:]]).where(
-            c.by_workload == (query.by is GroupBy.WORKLOAD),
-            c.days == days,
-            c.first_day >= first,
-            c.first_day < beyond,
-        )
 
     def _select(self, table: Table, query: UsageQuery, measures: Sequence[Any]) -> Select[Any]:
         c = table.c
