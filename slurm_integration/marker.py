@@ -64,11 +64,10 @@ class Marker:
     given: str | None = None
     time_limit_min: int | None = None  # the original limit, if gputrim lengthened it
     miss: Miss | None = None
-    # The rest is for a job that may still be moved to shards while it waits.
-    max_shards: int | None = None
-    max_time_limit_min: int | None = None
+    # A job that is only seen has `asked` and these if it may be moved to shards while it waits.
     default_time_limit_min: int | None = None  # if its owner named none
     cpus: int | None = None  # what it has only by way of its GPU, and must keep
+    cpus_per_task: int | None = None
     memory_mib: int | None = None
 
     def __str__(self) -> str:
@@ -92,10 +91,9 @@ _FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "given": ("given", str),
     "minutes": ("time_limit_min", int),
     "miss": ("miss", Miss.read),
-    "max_shards": ("max_shards", int),
-    "max_minutes": ("max_time_limit_min", int),
     "default_minutes": ("default_time_limit_min", int),
     "cpus": ("cpus", int),
+    "per_task": ("cpus_per_task", int),
     "mem": ("memory_mib", int),
 }
 

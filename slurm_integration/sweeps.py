@@ -9,17 +9,29 @@ from gputrim.common.decide.sweep import sweep
 from gputrim.common.records.decisions import Action, Decision
 from gputrim.common.records.jobs import Job, Snapshot
 from gputrim.common.service.feature import Feature
+from gputrim.slurm_integration.client import squeue, text_of
 from gputrim.slurm_integration.commands import SlurmCommands
-from gputrim.slurm_integration.gres import parse_gres
+from gputrim.slurm_integration.gres import count_by_type, parse_gres
 from gputrim.slurm_integration.marker import Marker, Stage, read_marker, write_marker
+from gputrim.slurm_integration.submit import obstacles
 from gputrim.slurm_integration.submit.desk import draw_for
 from gputrim.slurm_integration.submit.feature import SubmitFeature, rerunning_users
-from gputrim.slurm_integration.submit.rewrite import minutes, shards_in, trimmed_marker
+from gputrim.slurm_integration.submit.request import Per, Request
+from gputrim.slurm_integration.submit.rewrite import asked_gres, minutes, trimmed_marker
+from gputrim.slurm_integration.submit.setting import Setting, setting_of
 
 if TYPE_CHECKING:
     from gputrim.common.service.service import Service
 
 _ONLY_AT_SUBMISSION = "that can be done only at submission"
+# What an owner may have edited since, and a snapshot does not show: squeue's names and Lua's.
+_EDITABLE = {
+    "tres-per-node": Per.NODE,
+    "tres-per-job": Per.JOB,
+    "Feature": "features",
+    "ReqNodes": "req_nodes",
+    "Requeue": "requeue",
+}
 
 
 class SweepFeature(Feature):
@@ -29,31 +41,77 @@ class SweepFeature(Feature):
 
     def decide(self, snapshot: Snapshot) -> Iterable[Decision]:
         rerunning = rerunning_users(snapshot)
-        markers = cache(self._shareable)  # read only if some job is worth trimming
-        ready = self.service.feature(SubmitFeature).can_share
+        waiting = cache(self._waiting)  # asked for only if some job is worth trimming
+        settings: dict[str, Setting] = {}
 
         def terms_for(job: Job) -> Terms | None:
-            if (
-                not ready
-                or job.user in rerunning
-                or not (marker := markers().get(job.ticket or ""))
-            ):
+            found = None if job.user in rerunning else waiting().get(job.id)
+            if found is None or (setting := self._setting(job, *found)) is None:
                 return None
+            settings[job.id], marker = setting, found[0]
             return Terms(
                 cannot_reduce=_ONLY_AT_SUBMISSION,
                 cannot_retype=_ONLY_AT_SUBMISSION,
-                max_time_limit_s=marker.max_time_limit_min and marker.max_time_limit_min * 60,
-                time_limit_is_default=marker.default_time_limit_min is not None,
-                # An array's first tasks are its controls.
-                draw=1 if job.array_id else draw_for(marker.ticket),
+                max_time_limit_s=setting.max_time_s,
+                time_limit_is_default=marker.default_time_limit_min == minutes(job.requested),
+                draw=1 if job.array_id else draw_for(marker.ticket),  # an array has had controls
             )
 
-        return sweep(snapshot, self.service.history.forecast, terms_for, self.service.config)
+        for decision in sweep(
+            snapshot, self.service.history.forecast, terms_for, self.service.config
+        ):
+            given = decision.resources if decision.action is Action.TRIM else None
+            if not (given and obstacles.against_result(settings[decision.job.id], given)):
+                yield decision
 
-    def _shareable(self) -> Mapping[str, Marker]:
-        listed = self._commands.run("squeue", "-ah", "--states=PENDING", "-O", "admin_comment:")
-        markers = filter(None, map(read_marker, listed.splitlines()))
-        return {marker.ticket: marker for marker in markers if marker.max_shards}
+    def _waiting(self) -> Mapping[str, tuple[Marker, Mapping[str, str], str]]:
+        """By id, those that may be shared: the marker, editable fields and submitted partition."""
+        # Without --array, squeue shows tasks that have records of their own as their array's.
+        columns = ("JobID", "admin_comment", *_EDITABLE)
+        listed = squeue(self._commands, columns, "--states=PENDING", "--array")
+        rows = {row["JobID"]: row for row in listed}.values()
+        marked = [(row, read_marker(row["admin_comment"])) for row in rows]
+        open_ = [(row, m) for row, m in marked if m and m.stage is Stage.SEEN and m.asked]
+        submissions = self.service.store.journal.submissions(list({m.ticket for _, m in open_}))
+        return {
+            row["JobID"]: (
+                marker,
+                {name: text_of(row[column]) for column, name in _EDITABLE.items()},
+                submissions[marker.ticket].job.partition,
+            )
+            for row, marker in open_
+            if marker.ticket in submissions
+        }
+
+    def _setting(
+        self, job: Job, marker: Marker, edited: Mapping[str, str], submitted_to: str
+    ) -> Setting | None:
+        """The job as it is now, under the site's rules as they are now, if it can be shared."""
+        site = self.service.feature(SubmitFeature).site
+        # The CPUs and memory that the marker keeps are the defaults of its first partition.
+        if site is None or job.partition != submitted_to:
+            return None
+        asked = job.requested
+        if marker.cpus and (asked.cpus or 0) > marker.cpus:
+            return None
+        fields = {
+            "script": "",
+            "user_name": job.user,
+            "account": job.account,
+            "partition": job.partition,
+            "qos": job.qos,
+            "reservation": job.reservation,
+            "min_nodes": asked.nodes,
+            "time_limit": minutes(asked),
+            "cpus_per_task": marker.cpus or int(asked.cpus or 1),
+            "min_mem_per_node": max(asked.host_memory_mib or 0, marker.memory_mib or 0),
+        }
+        request = Request.read({name: str(value) for name, value in fields.items()} | dict(edited))
+        if not request.asks:
+            return None
+        setting = setting_of(request, *site)
+        barred = obstacles.against_any_change(setting) or obstacles.against_sharing(setting)
+        return None if barred or asked_gres(setting) != marker.asked else setting
 
 
 def update_fields(
@@ -61,27 +119,26 @@ def update_fields(
 ) -> dict[str, str] | None:
     """What `scontrol update` must set on a pending job, unless it has changed meanwhile."""
     marker, given = read_marker(admin_comment), decision.resources
-    if marker is None or marker.asked is None or marker.ticket != decision.job.ticket:
+    if marker is None or given is None or marker.ticket != decision.job.ticket:
         return None
     if decision.action is Action.RESTORE:
-        if not marker.trims(tres_per_node):
-            return None
-        restored = Marker(stage=Stage.SEEN, ticket=marker.ticket)
+        # The marker stays. A task that starts just now takes the new comment but not the new
+        # GRES, and still needs its rerun.
         fields = {"Gres": marker.asked, "TimeLimit": marker.time_limit_min}
-        return _set(fields, admin_comment, restored)
+        return _set(fields, admin_comment, marker) if marker.trims(tres_per_node) else None
 
-    if given is None or marker.stage is not Stage.SEEN:
+    if marker.stage is not Stage.SEEN or marker.asked is None:
         return None
-    if not 0 < shards_in(given) <= (marker.max_shards or 0):
-        return None
-    trimmed = trimmed_marker(marker, decision.job.requested, given)
-    per_node = any(gres.name == "gpu" for gres in parse_gres(tres_per_node))
+    asked = decision.job.requested
+    trimmed = trimmed_marker(marker, asked, given)
     fields = {
         "Gres": trimmed.given,
-        "TresPerJob": None if per_node else "",
+        "TresPerJob": None if count_by_type(parse_gres(tres_per_node), "gpu") else "",
         "TimeLimit": trimmed.time_limit_min and minutes(given),
-        "MinCPUsNode": marker.cpus,
-        "MinMemoryNode": marker.memory_mib,
+        "CPUsPerTask": marker.cpus_per_task,
+        "NumCPUs" if marker.cpus_per_task else "MinCPUsNode": marker.cpus,
+        # Its owner may have raised this since.
+        "MinMemoryNode": marker.memory_mib and max(marker.memory_mib, asked.host_memory_mib or 0),
     }
     return _set(fields, admin_comment, trimmed)
 

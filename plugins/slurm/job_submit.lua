@@ -17,17 +17,10 @@ local OTHER_FIELDS = {
     "het_job_offset", "requeue", "shared", "time_limit", "min_nodes", "max_nodes",
     "num_tasks", "ntasks_per_node", "sockets_per_node", "ntasks_per_tres", "cpus_per_task",
     "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "cpus_per_tres",
-    "mem_per_tres", "tres_bind", "tres_freq", "script",
+    "mem_per_tres", "tres_bind", "tres_freq", "bitflags", "script",
 }
-local RESHAPING_FIELDS = {
-    "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket", "account", "partition",
-    "qos", "reservation", "features", "req_nodes", "exc_nodes", "requeue", "shared", "time_limit",
-    "min_nodes", "num_tasks", "cpus_per_task", "min_cpus", "pn_min_cpus", "min_mem_per_node",
-    "min_mem_per_cpu", "cpus_per_tres", "mem_per_tres", "tres_bind",
-}
-local NOT_SET = { [65534] = true, [4294967294] = true }
 local NUMBERS = { time_limit = true, min_nodes = true, max_nodes = true, min_cpus = true,
-    pn_min_cpus = true, min_mem_per_node = true }
+    pn_min_cpus = true, cpus_per_task = true, min_mem_per_node = true, bitflags = true }
 
 local has_socket, socket = pcall(require, "socket")
 local has_unix, unix = pcall(require, "socket.unix")
@@ -98,7 +91,7 @@ local function describe(job)
     local parts, bytes = {}, 0
     local function add(name, value)
         if value == nil then return end
-        value = tostring(value)
+        if type(value) == "number" then value = string.format("%.0f", value) end
         parts[#parts + 1], parts[#parts + 2] = name, value
         bytes = bytes + #name + #value + 2
     end
@@ -187,29 +180,17 @@ function ours.submit(job, partitions, uid)
     return result
 end
 
--- What was worked out for the request as submitted does not hold for an edited one, so gputrim
--- then leaves the job alone. If it is trimmed already, it keeps its rerun for as long as it keeps
--- the GRES that it was given.
-local function note_edit(update, job)
-    local comment = job.admin_comment or ""
-    local kept, shareable = comment:gsub("(gputrim:seen;ticket=%x+);%S*", "%1")
-    for _, name in ipairs(shareable > 0 and RESHAPING_FIELDS or {}) do
-        if update[name] ~= nil and not NOT_SET[update[name]] then job.admin_comment = kept end
-    end
-    if update.requeue == 0 and comment:find("gputrim:trimmed", 1, true) then
-        slurm.log_user("gputrim: this job was trimmed, and now cannot be rerun if it fails")
-    end
-end
-
 -- gputrim's own updates move a job between the request that the site accepted and a part of it.
--- A site rule that refused one would lose a rerun.
+-- A site rule that refused one would lose a rerun. An owner's edit is left as it is: the rest of
+-- gputrim goes by what the job holds, and lets go of a job whose GRES is not what it gave.
 function ours.modify(update, job, partitions, uid)
     if uid == 0 and (update.admin_comment or ""):find("gputrim:", 1, true) then
         return slurm.SUCCESS
     end
-    local result = run_site("modify", update, job, partitions, uid)
-    if result == slurm.SUCCESS then note_edit(update, job) end
-    return result
+    if update.requeue == 0 and (job.admin_comment or ""):find("gputrim:trimmed", 1, true) then
+        slurm.log_user("gputrim: this job was trimmed, and cannot be rerun without Requeue=1")
+    end
+    return run_site("modify", update, job, partitions, uid)
 end
 
 local problem = refresh_site()

@@ -21,7 +21,6 @@ from gputrim.common.scheduler import SchedulerUnavailableError
 from gputrim.common.service.feature import Feature
 from gputrim.slurm_integration.commands import SlurmCommands
 from gputrim.slurm_integration.limits import Limits, read_limits
-from gputrim.slurm_integration.readiness import against_sharing, against_trimming
 from gputrim.slurm_integration.rules import Rules, read_rules
 from gputrim.slurm_integration.submit.desk import View
 
@@ -40,35 +39,29 @@ class SubmitFeature(Feature):
     def __init__(self, service: "Service") -> None:
         super().__init__(service)
         self._commands = SlurmCommands(service.config.slurm.bin_dir, service.config.slurm.conf)
-        self._site: tuple[Rules, Limits] | None = None
+        self.site: tuple[Rules, Limits] | None = None  # until Slurm first answers
         self._looks = 0
         self._child: _Child | None = None
         self._unsaved: queue.SimpleQueue[list[Decision] | None] = queue.SimpleQueue()
         self._saver = threading.Thread(target=self._save, name="submissions", daemon=True)
         self._can_store = True
 
-    @property
-    def can_share(self) -> bool:
-        """As far as the cluster as a whole goes."""
-        rules = self._site[0] if self._site else None
-        return rules is not None and not (against_trimming(rules) or against_sharing(rules))
-
     def start(self) -> None:
         self._saver.start()
         self._child = _Child(self.service.config, self._unsaved)
 
     def decide(self, snapshot: Snapshot) -> Iterable[Decision]:
-        if self._site is None or self._looks % _RULES_EVERY_LOOKS == 0:
+        if self.site is None or self._looks % _RULES_EVERY_LOOKS == 0:
             self._read_site()
         self._looks += 1
         if self._child and not self._child.is_well():
             log.warning("the submit process has died or hung; starting another")
             self._child.close()
             self._child = _Child(self.service.config, self._unsaved)
-        if self._child and self._site:
+        if self._child and self.site:
             view = View(
-                rules=self._site[0],
-                limits=self._site[1],
+                rules=self.site[0],
+                limits=self.site[1],
                 supply=supply_of(snapshot),
                 rerunning_users=rerunning_users(snapshot),
                 can_store=self._can_store,
@@ -85,9 +78,9 @@ class SubmitFeature(Feature):
     def _read_site(self) -> None:
         try:
             rules = read_rules(self._commands)
-            self._site = rules, read_limits(self._commands, rules)
+            self.site = rules, read_limits(self._commands, rules)
         except SchedulerUnavailableError:
-            if self._site is None:
+            if self.site is None:
                 raise
 
     def _save(self) -> None:

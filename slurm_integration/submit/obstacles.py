@@ -126,6 +126,10 @@ def _against_place(setting: Setting) -> str | None:
     per_job = (limit for limit in setting.limits if limit.setting in ("MaxTRES", "MaxTRESPerNode"))
     if any(limit.tres.get("gres/gpu", asked.gpus) < asked.gpus for limit in per_job):
         return "it asks for more GPUs than its limits allow"
+    if setting.pinned_cpus and (
+        setting.pinned_cpus % request.tasks or (request.number("pn_min_cpus") or 1) > request.tasks
+    ):
+        return "its CPUs could not be kept exactly; --cpus-per-task would settle them"
     per_cpu_mib = (setting.pinned_memory_mib or 0) / (asked.cpus or 1)
     if any(per_cpu_mib > (p.max_memory_per_cpu_mib or math.inf) for p in partitions):
         return "its memory for each GPU cannot be kept within MaxMemPerCPU; set --mem"

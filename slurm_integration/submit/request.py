@@ -47,7 +47,7 @@ class Request:
         # 65534 stands for "not set" only in the 16-bit fields, and is a fine amount of memory.
         if value is None or (value in _NOT_SET and not name.startswith("min_mem")):
             return None
-        return int(float(value))
+        return int(value)
 
     def per_gpu(self, name: str) -> int | None:
         """The figure of `--cpus-per-gpu` or `--mem-per-gpu`."""
@@ -82,6 +82,10 @@ class Request:
         """At least."""
         tasks, per_node = self.number("num_tasks") or 1, self.number("ntasks_per_node")
         return self.number("min_nodes") or (-(-tasks // per_node) if per_node else 1)
+
+    @property
+    def names_tasks(self) -> bool:
+        return bool(self.number("num_tasks") or self.number("ntasks_per_node"))
 
     @property
     def tasks(self) -> int:

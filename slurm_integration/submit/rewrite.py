@@ -9,6 +9,8 @@ from gputrim.slurm_integration.marker import Marker, Stage
 from gputrim.slurm_integration.submit.request import Per
 from gputrim.slurm_integration.submit.setting import SHARD_MIB, Setting
 
+_JOB_CPUS_SET = 1 << 15
+
 
 def trim_edits(setting: Setting, given: Resources, ticket: str) -> dict[str, str]:
     """Whatever the form, the result is a list of GRES for one node."""
@@ -21,9 +23,14 @@ def trim_edits(setting: Setting, given: Resources, ticket: str) -> dict[str, str
     edits[Per.NODE] = format_gres(parse_gres(marker.given or ""), prefix="gres/")
     if request.tasks > 1:
         edits |= {"min_nodes": "1", "max_nodes": "1"}
-    if cpus := setting.pinned_cpus:
-        edits |= {"cpus_per_tres": "", "pn_min_cpus": str(cpus), "min_cpus": str(cpus)}
-    if memory_mib := setting.pinned_memory_mib:
+    loses_gpus = given.is_share or given.gpus < request.count
+    if loses_gpus and (cpus := setting.pinned_cpus):
+        # Without the flag DefCpuPerGPU still applies, and a job that needs more waits for ever.
+        flags = int(request.text("bitflags") or 0) | _JOB_CPUS_SET
+        edits |= {"cpus_per_tres": "", "min_cpus": str(cpus), "bitflags": str(flags)}
+        per_task = _cpus_per_task(setting)
+        edits |= {"cpus_per_task": str(per_task)} if per_task else {"pn_min_cpus": str(cpus)}
+    if loses_gpus and (memory_mib := setting.pinned_memory_mib):
         edits |= {"mem_per_tres": "", "min_mem_per_node": str(memory_mib)}
     if marker.time_limit_min is not None:
         edits["time_limit"] = str(minutes(given))
@@ -43,10 +50,9 @@ def shareable_later(setting: Setting, ticket: str) -> Marker | None:
     named_limit = request.number("time_limit") is not None
     return replace(
         _marker(setting, ticket),
-        max_shards=setting.max_shards(),
-        max_time_limit_min=setting.max_time_s and setting.max_time_s // 60,
         default_time_limit_min=None if named_limit else minutes(setting.resources) or None,
         cpus=setting.pinned_cpus,
+        cpus_per_task=_cpus_per_task(setting),
         memory_mib=setting.pinned_memory_mib,
     )
 
@@ -74,11 +80,24 @@ def minutes(resources: Resources) -> int:
     return math.ceil((resources.time_limit_s or 0) / 60)
 
 
-def _marker(setting: Setting, ticket: str) -> Marker:
+def asked_gres(setting: Setting) -> str:
     request = setting.request
     others = [item for item in parse_gres(request.text(Per.NODE)) if item.name != "gpu"]
-    gpus = Gres("gpu", setting.resources.gpu_type, request.count)
-    return Marker(stage=Stage.SEEN, ticket=ticket, asked=format_gres([gpus, *others]))
+    return format_gres([Gres("gpu", setting.resources.gpu_type, request.count), *others])
+
+
+def _marker(setting: Setting, ticket: str) -> Marker:
+    return Marker(stage=Stage.SEEN, ticket=ticket, asked=asked_gres(setting))
+
+
+def _cpus_per_task(setting: Setting) -> int | None:
+    """Slurm refuses a minimum of CPUs that a job's named tasks would not use.
+
+    Where none are named, the minimum is better: it leaves each CPU free to be a task.
+    """
+    if setting.pinned_cpus and setting.request.names_tasks:
+        return setting.pinned_cpus // setting.request.tasks
+    return None
 
 
 def _is_gpu(item: str) -> bool:
