@@ -21,6 +21,7 @@ tests: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/python scripts/configuration_page.py > docs/configuration.md
+	$(BIN)/python scripts/metrics_page.py > docs/metrics.md
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages python3-venv

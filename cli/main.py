@@ -1,5 +1,7 @@
 """The entry point. A command's module is imported only when it runs, which keeps help fast."""
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Mapping
@@ -73,6 +75,7 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # collecting garbage on the way out takes a fifth of a short command
     try:
         build_app(sys.argv[1:])(prog_name="gputrim")
     except GputrimError as error:
