@@ -5,12 +5,13 @@ from gputrim.common.service.feature import Feature
 from gputrim.slurm_integration.commands import SlurmCommands
 from gputrim.slurm_integration.node_watch import NodeWatch
 from gputrim.slurm_integration.pyslurm_client import best_client
+from gputrim.slurm_integration.quotas import QuotaNotices
 from gputrim.slurm_integration.safety.feature import Reruns
 from gputrim.slurm_integration.scheduler import SlurmScheduler
 from gputrim.slurm_integration.submit.feature import SubmitFeature
 from gputrim.slurm_integration.sweeps import SweepFeature
 
-FEATURES: list[type[Feature]] = [NodeWatch, Reruns, SubmitFeature, SweepFeature]
+FEATURES: list[type[Feature]] = [NodeWatch, Reruns, SubmitFeature, SweepFeature, QuotaNotices]
 
 
 def scheduler(config: Config) -> SlurmScheduler:

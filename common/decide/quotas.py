@@ -1,7 +1,7 @@
 """Which quota holds a job back, and when it should clear."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -9,7 +9,7 @@ from enum import StrEnum
 from gputrim.common.config.fair_share import AccountSettings, Period
 from gputrim.common.decide.accounts import AccountTree
 from gputrim.common.decide.ledger import period_bounds
-from gputrim.common.records.decisions import Evidence
+from gputrim.common.records.decisions import Action, Decision, Evidence, Mode, Policy
 from gputrim.common.records.jobs import Job
 from gputrim.common.units import format_size
 
@@ -25,38 +25,50 @@ class Quota(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Hold:
     quota: Quota
-    account: str
+    holder: str  # "account physics"
     limit: float
-    used: float
+    used: float | None
     clears_at: float | None = None  # at the latest; None where running work has no time limit
     never: bool = False  # the job alone is over the limit
 
     @property
     def reason(self) -> str:
-        limit, used = self._amount(self.limit), self._amount(self.used)
+        quota = f"quota of {self._amount(self.limit)}"
         if self.never:
             return (
-                f"It asks for more than account {self.account}'s whole quota of {limit}, "
+                f"It asks for more than {self.holder}'s whole {quota}, "
                 "and cannot start until the request or the quota changes."
             )
-        when = "when enough of the account's running work ends"
+        per_period = self.quota is Quota.GPU_HOURS
+        when = "as past use decays" if per_period else "when enough running work ends"
         if self.clears_at is not None:
             time = f"{datetime.fromtimestamp(self.clears_at, UTC):%Y-%m-%d %H:%M} UTC"
-            when = f"at {time}" if self.quota is Quota.GPU_HOURS else f"by {time}, as jobs end"
-        return (
-            f"It waits for account {self.account}'s quota of {limit}, with {used} used. "
-            f"That should clear {when}."
-        )
+            when = f"at {time}" if per_period else f"by {time}, as running jobs end"
+        used = "" if self.used is None else f", with {self._amount(self.used)} used"
+        return f"It waits for {self.holder}'s {quota}{used}. That should clear {when}."
 
     @property
-    def evidence(self) -> Evidence:
-        return {
+    def occasion(self) -> str:
+        return f"{self.holder} {self.quota}"
+
+    def decision(self, job: Job, action: Action, mode: Mode, now: float) -> Decision:
+        evidence: Evidence = {
             "quota": self.quota.value,
-            "account": self.account,
+            "holder": self.holder,
             "limit": self.limit,
-            "used": round(self.used, 3),
+            "used": self.used and round(self.used, 3),
             "clears_at": self.clears_at,
         }
+        return Decision(
+            policy=Policy.FAIR_SHARE,
+            action=action,
+            job=job,
+            at=now,
+            mode=mode,
+            reason=self.reason,
+            evidence=evidence,
+            occasion=self.occasion,
+        )
 
     def _amount(self, value: float) -> str:
         if self.quota is Quota.GPU_MEMORY:
@@ -121,31 +133,28 @@ class Quotas:
         limit: float | None = getattr(self._rules.limits[account], quota.value)
         if limit is None:
             return None
-        used = self._used[account, quota]
+        holder, used = f"account {account}", self._used[account, quota]
         if quota is Quota.GPU_HOURS:
             resets_at = period_bounds(self._rules.period, self._now)[1]
-            return (
-                Hold(quota, account, limit, used, resets_at, not limit) if used >= limit else None
-            )
-        wanted = self._size(job, quota)
-        if wanted > limit + _ROUNDING:
-            return Hold(quota, account, limit, used, never=True)
-        excess = used + wanted - limit
+            return Hold(quota, holder, limit, used, resets_at, not limit) if used >= limit else None
+        size = self._rules.memory_mib if quota is Quota.GPU_MEMORY else lambda job: job.held.gpus
+        if size(job) > limit + _ROUNDING:
+            return Hold(quota, holder, limit, used, never=True)
+        excess = used + size(job) - limit
         if excess <= _ROUNDING:
             return None
-        return Hold(quota, account, limit, used, self._freed_by(account, quota, excess))
+        return Hold(quota, holder, limit, used, freed_by(self._jobs[account], size, excess))
 
-    def _size(self, job: Job, quota: Quota) -> float:
-        return job.held.gpus if quota is Quota.GPUS else self._rules.memory_mib(job)
 
-    def _freed_by(self, account: str, quota: Quota, amount: float) -> float | None:
-        endings = sorted(
-            ((job.started_at or self._now) + job.held.time_limit_s, self._size(job, quota))
-            for job in self._jobs[account]
-            if job.held.time_limit_s
-        )
-        for at, size in endings:
-            amount -= size
-            if amount <= _ROUNDING:
-                return at
-        return None
+def freed_by(running: Iterable[Job], size: Callable[[Job], float], amount: float) -> float | None:
+    """When these jobs will have given back `amount`, if each runs to its time limit."""
+    endings = sorted(
+        (job.started_at + job.held.time_limit_s, size(job))
+        for job in running
+        if job.started_at and job.held.time_limit_s
+    )
+    for at, freed in endings:
+        amount -= freed
+        if amount <= _ROUNDING:
+            return at
+    return None

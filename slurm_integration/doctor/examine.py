@@ -6,8 +6,10 @@ from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 from gputrim.common.findings import Finding, Verdict
 from gputrim.common.service.checkup import Checkup
+from gputrim.slurm_integration.accounting import account_tree
 from gputrim.slurm_integration.commands import SlurmCommands
 from gputrim.slurm_integration.doctor.cluster import check_cluster, check_device_files
+from gputrim.slurm_integration.doctor.fair_share import check_fair_share
 from gputrim.slurm_integration.doctor.hooks import check_hooks, check_path
 from gputrim.slurm_integration.doctor.sharing import Cards, check_sharing
 from gputrim.slurm_integration.install import Site
@@ -23,6 +25,7 @@ def examine(site: Site, config: Config, seen: Checkup | GputrimError) -> Iterato
         yield from check_hooks(site, config, rules)
         yield check_path(site, config, rules)
         yield from examine_sharing(site.commands, rules, seen)
+        yield from _examine_fair_share(site.commands, rules, config, seen)
     except GputrimError as error:
         yield Finding("slurm", Verdict.FAIL, str(error))
 
@@ -36,3 +39,12 @@ def examine_sharing(
     nodes = seen.nodes if isinstance(seen, Checkup) else {}
     cards = Cards({name: node.card_sizes_mib for name, node in nodes.items()}, fold)
     return check_sharing(rules, read_limits(commands, rules), cards)
+
+
+def _examine_fair_share(
+    commands: SlurmCommands, rules: Rules, config: Config, seen: Checkup | GputrimError
+) -> Iterator[Finding]:
+    nodes = seen.nodes.values() if isinstance(seen, Checkup) else ()
+    largest_mib = max((mib for node in nodes for mib in node.card_sizes_mib), default=None)
+    limits, accounts = read_limits(commands, rules), account_tree(commands)
+    return check_fair_share(config.fair_share, rules, limits, accounts, largest_mib)
