@@ -1,0 +1,52 @@
+"""How many GPUs' worth of work may be inside Ray at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_LOOKAHEAD = 0.25
+_SETTLE_S = 1.0
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class Gpus:
+    total: float
+    free: float
+    most: float | None = None  # with every node that the autoscaler may add, if it says
+
+
+class Headroom:
+    """A little more than the cluster has, so that Ray always has the next piece of work at hand
+    and its autoscaler sees the demand. More again while GPUs lie free beside gated work, which
+    happens when admitted work cannot run for want of something else."""
+
+    def __init__(self) -> None:
+        self._gpus = Gpus(0, 0)
+        self._overbooked = 0.0
+        self._draining = False
+        self._window: list[float] = []
+        self._window_at = 0.0
+
+    @property
+    def reach(self) -> float:
+        return max(self._gpus.total, self._gpus.most or 0)
+
+    def observe(
+        self, gpus: Gpus, admitted: float, sizes: Sequence[float], any_waiting: bool, now: float
+    ) -> None:
+        """`sizes` are those of the admitted work, which totals `admitted` GPUs."""
+        self._gpus = gpus
+        unstarted = admitted - (gpus.total - gpus.free)
+        # Ray reserves nothing, so small work at hand would take each GPU that a wide task needs.
+        self._draining = any(1 < size <= unstarted and 0 < gpus.free < size for size in sizes)
+        self._window.append(gpus.free if any_waiting and not self._draining else 0.0)
+        if now - self._window_at >= _SETTLE_S:
+            wasted = min(self._window)
+            self._overbooked = max(0.0, self._overbooked + (wasted if wasted > _ROUNDING else -1))
+            self._window, self._window_at = [self._window[-1]], now
+
+    def capacity(self, widest_waiting: float) -> float:
+        if self._draining:
+            return self.reach
+        lookahead = max(1.0, _LOOKAHEAD * self._gpus.total, widest_waiting)
+        return max(self.reach, self._gpus.total + lookahead) + self._overbooked

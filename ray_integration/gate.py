@@ -1,0 +1,37 @@
+"""Where the hook hands GPU work to fair share. Workers import this too, so it is light."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from gputrim.ray_integration import private
+from gputrim.ray_integration.notices import say_once
+from gputrim.ray_integration.options import Options, in_placement_group
+
+Send = Callable[[Mapping[str, Any]], Any]  # makes the call, with these keyword arguments added
+
+
+def submit(send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Any:
+    """Returns at once, as `.remote()` does. The work starts when it is admitted."""
+    if _may_wait(options) and (line := _line(private.session())):
+        return line.submit(send, [*args, *kwargs.values()], options["num_gpus"])
+    return send({})
+
+
+def _may_wait(options: Options) -> bool:
+    return (
+        private.is_driver()  # a worker's calls are children, and their parent may wait for them
+        and not in_placement_group(options)  # the group already holds its GPUs
+        and options.get("lifetime") != "detached"  # it must outlive its driver's gate
+    )
+
+
+@cache
+def _line(session: object) -> Any:
+    try:
+        from gputrim.ray_integration.admission.line import Line
+
+        return Line.open(session)
+    except Exception as error:
+        say_once(f"gputrim: GPU work is not gated: {error}", about="gate")
+        return None
