@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from gputrim.common.records.jobs import Kind
 
 MINUTE, HOUR = 60, 3600
+SIZES = [1] * 12 + [2] * 4 + [4] * 3 + [8]
 Reading = dict[str, float | None]
 
 
@@ -89,24 +90,33 @@ class Author:
             self.forgotten_server,
             self.hung,
         ]
+        self._starts = [(self.random.random(), self.random.random()) for _ in self._plots]
+        self._size_quantile = self._spell_quantile = 0.0
 
     def story(self, number: int) -> Story:
-        plot = self._plots[number % len(self._plots)]
+        telling, plot_number = divmod(number, len(self._plots))
+        # Sizes and idle times are spread evenly over each plot's tellings (the R2 sequence, from
+        # a random start). Drawn independently, a few wide jobs with long spells decide the score.
+        size, spell = self._starts[plot_number]
+        self._size_quantile = (size + telling * 0.7548776662) % 1
+        self._spell_quantile = (spell + telling * 0.5698402910) % 1
+        plot = self._plots[plot_number]
         return replace(plot(), name=plot.__name__)
 
-    def _between(self, shortest_s: float, longest_s: float) -> float:
+    def _between(self, shortest_s: float, longest_s: float, quantile: float | None = None) -> float:
         """Log-uniform, in whole minutes."""
-        drawn_s = math.exp(self.random.uniform(math.log(shortest_s), math.log(longest_s)))
-        return max(1, round(drawn_s / MINUTE)) * MINUTE
+        quantile = self.random.random() if quantile is None else quantile
+        return round(shortest_s * (longest_s / shortest_s) ** quantile / MINUTE) * MINUTE
 
     def _gpus(self) -> int:
-        return self.random.choices([1, 2, 4, 8], weights=[12, 4, 3, 1])[0]
+        return SIZES[int(self._size_quantile * len(SIZES))]
 
     def _work(self, card: Reading = BUSY, longest_s: float = 8 * HOUR) -> Phase:
         return Phase(self._between(5 * MINUTE, longest_s), card, COMPUTING)
 
     def _idle(self, card: Reading, host: Reading = QUIET) -> Phase:
-        return Phase(self._between(30 * MINUTE, self._longest_idle_s), card, host, working=False)
+        seconds = self._between(30 * MINUTE, self._longest_idle_s, self._spell_quantile)
+        return Phase(seconds, card, host, working=False)
 
     def _around(self, pause: Callable[[], Phase], times: int) -> list[Phase]:
         rounds = ([self._work(longest_s=HOUR), pause()] for _ in range(times))

@@ -69,7 +69,7 @@ class IdleSettings(PolicySection):
     """The most jobs released in any 60 minutes."""
     mass_idle_jobs: int = Field(default=5, ge=2)
     """Stop warning and releasing when at least this many jobs, and `mass_idle_share` of the
-    measured ones, fall silent within `mass_idle_window_s`. An array counts once."""
+    measured ones, stop using their GPUs within `mass_idle_window_s`. An array counts once."""
     mass_idle_share: Share = 0.2
     """See `mass_idle_jobs`."""
     mass_idle_window_s: Seconds = 10 * 60

@@ -31,6 +31,7 @@ class Assessment:
     seen_at: float = 0.0  # everything is measured up to here
     since: float = 0.0  # when the silence, the hang or the disuse began
     silent_s: float = 0.0  # measured time with no sign of work on any GPU or host
+    rested_s: float = 0.0  # measured time with no sign of work on any GPU
     sign_at: float | None = None  # the last sign of any kind
     worked_at: float = 0.0  # the last work on a GPU, or rise of its own counter
     holds_memory: bool = True  # GPU memory is in use, or is not known to be free
@@ -89,6 +90,7 @@ def assess(job: Job, watch: Watch, settings: IdleSettings, now: float) -> Assess
         seen_at=seen_at,
         since=since,
         silent_s=silent_s,
+        rested_s=min(card.activity.quiet_s for card in fresh.values()),
         sign_at=max(card_sign_at, host_sign_at) or None,
         worked_at=max(watch.counted_at, *[c.progress.sign_at or 0.0 for c in cards.values()]),
         holds_memory=any(card.memory_mib != 0 for card in cards.values()),

@@ -87,6 +87,8 @@ def is_mass_idle(
     """Many jobs that fall silent together point to a dead counter or file system, not to them."""
     measured = set()
     fell_silent: dict[str, float] = {}
+    # With dead GPU counters most hosts work on, and only a few light jobs look silent.
+    gpus_stopped: dict[str, float] = {}
     for job in running:
         seen = assessments.get(job.key)
         if seen is None or seen.activity is Activity.NOT_MEASURED:
@@ -95,12 +97,17 @@ def is_mass_idle(
         measured.add(family)
         if seen.silent_s >= settings.never_used_after_s / 3:
             fell_silent[family] = seen.sign_at or job.started_at or 0.0
+        if seen.worked_at and seen.rested_s >= settings.never_used_after_s:
+            gpus_stopped[family] = seen.worked_at
     many = max(settings.mass_idle_jobs, settings.mass_idle_share * len(measured))
-    times = sorted(fell_silent.values())
     return any(
-        bisect_right(times, at + settings.mass_idle_window_s) - first >= many
-        for first, at in enumerate(times)
+        _most_within(sorted(times.values()), settings.mass_idle_window_s) >= many
+        for times in (fell_silent, gpus_stopped)
     )
+
+
+def _most_within(times: list[float], window_s: float) -> int:
+    return max((bisect_right(times, at + window_s) - n for n, at in enumerate(times)), default=0)
 
 
 class _Pass:
