@@ -29,10 +29,11 @@ _HOST_MEMORY: _Quantity = attrgetter("host_memory_mib")
 class History:
     """One thread may learn while others ask for forecasts."""
 
-    def __init__(self, settings: PredictSettings) -> None:
+    def __init__(self, settings: PredictSettings, runs: int = 1 << 18) -> None:
+        """Runtimes are predicted from the latest `runs`."""
         self.track_record = TrackRecord(settings.miss_budget)
         self._settings = settings
-        self.runtimes = RuntimeModel()
+        self.runtimes = RuntimeModel(runs)
         self._ledgers: Recent[Ledger] = Recent(settings.max_workloads * _LEDGERS_PER_WORKLOAD)
         # Half the budget, so that chance alone seldom takes the record over it.
         self._margins: dict[Hashable, Margin] = defaultdict(
@@ -63,7 +64,7 @@ class History:
     def forecast(self, job: Job) -> Forecast:
         sources = self._sources(job)
         runtime, runtime_s = self.runtimes.predict(job), None
-        if runtime and runtime.runs:
+        if runtime and not runtime.newcomer:
             found = self._best(sources, attrgetter("busy"))
             basis = found[1] if found else Basis.RELATIVES
             runtime_s = Estimate(runtime.point_s, runtime.bound_s, runtime.runs, basis)

@@ -20,7 +20,6 @@ from gputrim.common.records.jobs import Job, State
 
 _AIMED_MISS_RATE = 0.045  # a little under 5%, since the longest jobs report their misses late
 _AT_LIMIT = 0.98
-_CAPACITY = 1 << 18
 # Voters: the last runs of the user, of the same request, of the same name by anyone, and of all.
 _VOTERS = (80, 24, 24, 8)
 
@@ -69,7 +68,8 @@ _CAUTION_STEP = 0.03
 class Runtime(NamedTuple):
     point_s: float
     bound_s: float
-    runs: int  # the user's own, among the voters
+    runs: int  # of the same request, among the voters
+    newcomer: bool  # the user has no run yet, so this is a guess from other users' jobs
     limit_chance: float  # of running until the time limit
 
 
@@ -94,7 +94,7 @@ def reached_limit(job: Job) -> bool:
 
 
 class RuntimeModel:
-    def __init__(self, capacity: int = _CAPACITY) -> None:
+    def __init__(self, capacity: int) -> None:
         self._precedents = Precedents(len(_COLUMNS), capacity)
         self._importance = np.zeros((_SITUATIONS, len(_COLUMNS)))
         self._importance[0] = [weight for _, weight in _COLUMNS.values()]
@@ -109,7 +109,8 @@ class RuntimeModel:
             return None
         votes = self._vote(job, question)
         limit_chance = float(votes.weights.dot(votes.at_limit))
-        return Runtime(*self._count(job, votes), len(question.voters[0]), limit_chance)
+        own, alike = question.voters[:2]
+        return Runtime(*self._count(job, votes), len(alike), not own, limit_chance)
 
     def expect(self, job: Job, of_runtimes_s: Callable[[Array], Array]) -> float | None:
         """The mean of a function of the runtime. With two humps, no single runtime gives it."""

@@ -8,10 +8,12 @@ from typing import Any
 
 import polars as pl
 
+from gputrim.common.errors import GputrimError
 from gputrim.common.identity import identify
 from gputrim.common.predict.names import name_pattern
 from gputrim.common.records.jobs import Job, Kind, Resources, State, Workload
 from gputrim.common.records.runs import GpuUsage, Origin, Run, Usage
+from gputrim.common.report.text import printable
 
 CARD = pl.Struct(
     {
@@ -33,6 +35,9 @@ COLUMNS = (
     *("origin", "cards", "peak_busy", "peak_gpu_memory_mib"),
     *("mean_cpu_cores", "peak_host_memory_mib"),
 )
+HAS_GPUS = (pl.col("gpus") > 0) | (pl.col("shards") > 0)
+NAME_PATTERN = pl.col("name").str.replace_all(r"\d+", "#")  # as `name_pattern` does it
+
 _STATES = {state.value: state for state in State}
 _MOST_CARDS = 100_000
 
@@ -51,8 +56,23 @@ class Attempts:
             "rows repeat an attempt, and were counted once": self.repeats,
             "Jobstats summaries are damaged or cut short": self.damaged_summaries,
         }
-        left_out = [f"left out {problem}" for problem in self.problems]
-        return left_out + [f"{count:,} {text}" for text, count in counted.items() if count]
+        notes = [f"left out {problem}" for problem in self.problems]
+        if len(self.table) and (self.table["user"] == "").all():
+            notes.append("there is no User column, so all jobs count as one user's")
+        return notes + [f"{count:,} {text}" for text, count in counted.items() if count]
+
+
+def ended_gpu_jobs(table: pl.DataFrame, cluster: str) -> pl.DataFrame:
+    """What belongs in one cluster's store."""
+    names = table["cluster"].unique().sort().to_list()
+    if len(names) > 1:
+        if cluster not in names:
+            raise GputrimError(
+                f"the history holds the clusters {printable(', '.join(names))}; "
+                "set `cluster` in the configuration to the one to import"
+            )
+        table = table.filter(cluster=cluster)
+    return table.filter(HAS_GPUS, pl.col("ended_at").is_not_null())
 
 
 def runs_of(table: pl.DataFrame, hash_key: bytes = b"") -> Iterator[Run]:

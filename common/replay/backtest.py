@@ -6,6 +6,7 @@ from collections.abc import Callable
 import polars as pl
 
 from gputrim.common.config.predict import PredictSettings
+from gputrim.common.decide.time_limit import advised_limit_s
 from gputrim.common.predict.history import History
 from gputrim.common.records.forecasts import Basis
 from gputrim.common.records.runs import Run
@@ -16,6 +17,7 @@ _PREDICTED = pl.Schema(
         "predicted_s": pl.Float64,
         "bound_s": pl.Float64,
         "new_user": pl.Boolean,
+        "advised_s": pl.Int64,
         "bound_mib": pl.Int64,
         "trims": pl.Boolean,
         "used_mib": pl.Int64,
@@ -45,7 +47,8 @@ def backtest(
             (
                 runtime.point_s if runtime else None,
                 runtime.bound_s if runtime else None,
-                not (runtime and runtime.runs),
+                runtime is None or runtime.newcomer,
+                advised_limit_s(job, runtime.bound_s, runtime.runs) if runtime else None,
                 round(memory.bound) if memory and answers else None,
                 trims,
                 run.usage.peak_gpu_memory_mib if run.usage else None,

@@ -9,7 +9,7 @@ from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 from gputrim.common.records.decisions import Mode
 from gputrim.common.records.jobs import State
-from gputrim.common.replay.attempts import as_if_measured, runs_of
+from gputrim.common.replay.attempts import HAS_GPUS, as_if_measured, runs_of
 from gputrim.common.replay.enforcement import Enforcement
 from gputrim.common.replay.slurm_model import Site, SlurmModel, Task
 
@@ -62,9 +62,11 @@ class Comparison:
 
 def replayable(table: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, list[str]]:
     """The jobs that take part, as the simulated cluster sees them, and what was supposed."""
-    notes = []
-    has_gpus = (pl.col("gpus") > 0) | (pl.col("shards") > 0)
-    jobs = table.filter(has_gpus)
+    notes = [
+        "One pool of like nodes, empty at first. CPUs, host memory, partitions, QOS limits and "
+        "downtime play no part, and users submit as they did."
+    ]
+    jobs = table.filter(HAS_GPUS)
     if jobs.is_empty():
         jobs = table.with_columns(gpus=pl.col("nodes") * float(site.gpus_per_node))
         notes.append("The history counts no GPUs, so each job takes its nodes whole.")
@@ -81,6 +83,11 @@ def replayable(table: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, list[str]
         raise GputrimError(f"no job in the history ran and fits {site.nodes} such nodes")
     if jobs["origin"].is_null().all():
         notes.append("The history has no GPU figures, so only the priority boost acts.")
+    else:
+        notes.append(
+            "An agent would have seen what accounting saw. The slowdown from sharing is a model, "
+            "and a share that proves too small costs the whole run."
+        )
     # A job that waited for another, or was held, joins the queue when it became eligible.
     eligible_at = pl.min_horizontal(pl.coalesce("eligible_at", "submitted_at"), "started_at")
     jobs = jobs.with_columns(

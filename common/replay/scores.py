@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from gputrim.common.replay.attempts import NAME_PATTERN
+
 WARM_UP = 0.1  # the part of the jobs that serves as history only
 
 _ACTUAL_S = pl.col("runtime_s")
@@ -47,8 +49,9 @@ class Scores:
 def score(tested: pl.DataFrame) -> Scores:
     ended = tested.filter(_ACTUAL_S > 0, pl.col("ended_at").is_not_null()).select(
         *("user", "name", "partition", "gpus", "nodes", "time_limit_s", "submitted_at", "ended_at"),
-        *("runtime_s", "predicted_s", "bound_s", "new_user", "bound_mib", "trims", "used_mib"),
-        pattern=pl.col("name").str.replace_all(r"\d+", "#"),
+        *("runtime_s", "predicted_s", "bound_s", "new_user", "advised_s"),
+        *("bound_mib", "trims", "used_mib"),
+        pattern=NAME_PATTERN,
         limit_key=_LIMIT_S.fill_null(0),
     )
     jobs = _with_baselines(ended).slice(int(WARM_UP * len(ended)))
@@ -67,9 +70,10 @@ def score(tested: pl.DataFrame) -> Scores:
         parts = jobs.sort("partition").partition_by("partition", as_dict=True)
         groups |= {f"partition {name}": part for (name,), part in parts.items()}
     runtime_bounds = {
-        "gputrim, 95%": pl.col("bound_s"),
-        "most of the last 20 like requests + 15%": pl.col("most_20") * 1.15,
-        "twice the user's last 2": pl.col("last_2") * 2,
+        "gputrim, 95%": _within_limit(pl.col("bound_s")),
+        "gputrim's advised limit, where it gives one": pl.col("advised_s"),
+        "most of the last 20 like requests + 15%": _within_limit(pl.col("most_20") * 1.15),
+        "twice the user's last 2": _within_limit(pl.col("last_2") * 2),
     }
     memory_bounds = {
         "gputrim, as used for trimming": pl.when("trims").then("bound_mib"),
@@ -78,7 +82,7 @@ def score(tested: pl.DataFrame) -> Scores:
         "90th percentile + 15% (Kubernetes VPA's rule)": pl.col("p90_mib") * 1.15,
         "last run": pl.col("last_mib"),
     }
-    capped_s, size = pl.min_horizontal(_ACTUAL_S, _LIMIT_S), pl.max_horizontal("gpus", "nodes")
+    capped_s, size = _within_limit(_ACTUAL_S), pl.max_horizontal("gpus", "nodes")
     return Scores(
         jobs=len(tested),
         scored_jobs=len(jobs),
@@ -89,7 +93,7 @@ def score(tested: pl.DataFrame) -> Scores:
         runtime_bound=[
             s
             for name, bound in runtime_bounds.items()
-            if (s := _bound_score(name, jobs, pl.min_horizontal(bound, _LIMIT_S), capped_s, size))
+            if (s := _bound_score(name, jobs, bound, capped_s, size))
         ],
         jobs_with_gpu_memory=len(measured),
         gpu_memory_bound=[
@@ -98,6 +102,11 @@ def score(tested: pl.DataFrame) -> Scores:
             if (s := _bound_score(name, measured, bound, _USED_MIB, size * _ACTUAL_S))
         ],
     )
+
+
+def _within_limit(seconds: pl.Expr) -> pl.Expr:
+    """The limit also stands in for a missing value."""
+    return pl.min_horizontal(seconds, _LIMIT_S)
 
 
 def _with_baselines(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -144,7 +153,7 @@ def _point_score(name: str, jobs: pl.DataFrame, point_s: pl.Expr) -> PointScore 
     if jobs.is_empty():
         return None
     # Where a rule has nothing to say, the limit stands in, or else the site's usual runtime.
-    guess_s = pl.min_horizontal(pl.coalesce(point_s, _LIMIT_S, "site", 1), _LIMIT_S).clip(1)
+    guess_s = _within_limit(pl.coalesce(point_s, _LIMIT_S, "site", 1)).clip(1)
     ratio = pl.min_horizontal(guess_s / _ACTUAL_S, _ACTUAL_S / guess_s)
     figures = jobs.select(
         accuracy=ratio.mean(),

@@ -1,6 +1,7 @@
 """The `sacct` columns that gputrim knows, and what a cell of each looks like."""
 
 import re
+from enum import Enum
 
 USED = (
     *("JobID", "JobIDRaw", "Cluster", "User", "UID", "Account", "Partition", "QOS", "JobName"),
@@ -37,6 +38,18 @@ _SHAPES = {
 }
 _SHAPE_OF = {name: re.compile(shape) for shape, names in _SHAPES.items() for name in names}
 _ONE_LINE = re.compile(".*")
+
+
+class Need(Enum):
+    """What a command cannot do without, and the sets of columns that would each give it."""
+
+    ID = (("JobID",), ("JobIDRaw",))
+    RUNTIME = (("Start", "End"), ("ElapsedRaw",), ("Elapsed",))
+    START = (("Start",), ("End", "ElapsedRaw"), ("End", "Elapsed"))
+    SUBMIT = (("Submit",),)
+    USER = (("User",), ("UID",))
+    GPUS = (("AllocTRES",), ("ReqTRES",), ("AllocGRES",))
+    SIZE = (("AllocTRES",), ("ReqTRES",), ("AllocGRES",), ("NNodes",), ("AllocNodes",))
 
 
 def canonical(heading: str, *, cut: bool = False) -> str:

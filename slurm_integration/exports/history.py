@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from enum import Enum
 from functools import lru_cache
 
 import polars as pl
@@ -12,7 +11,7 @@ from gputrim.common.records.jobs import State
 from gputrim.common.replay.attempts import COLUMNS, Attempts
 from gputrim.slurm_integration.exports import gpu_figures
 from gputrim.slurm_integration.exports.cells import PLACE, Cells
-from gputrim.slurm_integration.exports.columns import IDS, USED
+from gputrim.slurm_integration.exports.columns import IDS, USED, Need
 from gputrim.slurm_integration.exports.source import EXPORT_HINT
 from gputrim.slurm_integration.exports.typed import mapped, typed
 
@@ -26,18 +25,6 @@ _SWITCHES = re.compile(
     r"|overcommit|oversubscribe|contiguous|no-kill|unbuffered|spread-job|use-min-nodes|x11|nice"
     r"|get-user-env|ignore-pbs|no-shell|preserve-env|overlap|exact|propagate|reboot)"
 )
-
-
-class Need(Enum):
-    """What a command cannot do without, and the sets of columns that would each give it."""
-
-    ID = (("JobID",), ("JobIDRaw",))
-    RUNTIME = (("Start", "End"), ("ElapsedRaw",), ("Elapsed",))
-    START = (("Start",), ("End", "ElapsedRaw"), ("End", "Elapsed"))
-    SUBMIT = (("Submit",),)
-    USER = (("User",), ("UID",))
-    GPUS = (("AllocTRES",), ("ReqTRES",), ("AllocGRES",))
-    SIZE = (("AllocTRES",), ("ReqTRES",), ("AllocGRES",), ("NNodes",), ("AllocNodes",))
 
 
 def attempts_of(

@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 import polars as pl
 
@@ -47,7 +47,7 @@ def read_file(path: Path) -> Cells:
     from_stdin = path == Path("-")
     name = "standard input" if from_stdin else str(path)
     try:
-        with open(sys.stdin.fileno() if from_stdin else path, "rb", closefd=not from_stdin) as raw:  # noqa: PTH123
+        with cast(io.BufferedReader, sys.stdin.buffer) if from_stdin else path.open("rb") as raw:
             packed = raw.peek(2).startswith(_GZIP_MAGIC)
             stream = gzip.GzipFile(fileobj=raw) if packed else raw
             return _read(io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace"), name)
