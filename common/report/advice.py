@@ -63,7 +63,7 @@ def gpu_name(gpu: GpuUsage, position: int) -> str:
 def advise(findings: Findings) -> tuple[tuple[Advice, ...], Resources | None]:
     """The advice in order, and the request that follows from all of it, if that differs."""
     steps = [*_faults(findings)]
-    if findings.signals.coverage >= 0.5:
+    if findings.signals.is_enough:
         steps += [*_dead_time(findings), *_tuning(findings), *_gpu_request(findings)]
         steps += _host_request(findings, {name for step in steps for name in step.changes})
     steps.sort(key=lambda step: -(step.advice.saves_up_to or 0))
@@ -203,7 +203,9 @@ def _gpu_request(found: Findings) -> Iterator[_Step]:
     job, usage, unused = found.run.job, found.usage, found.signals.unused
     cards = math.ceil(job.held.gpus)
     if unused and len(unused) >= cards:
-        if job.state is not State.FAILED:  # it may have died before it reached them
+        # It may be loading still, or have died before it reached them.
+        starting = job.ended_at is None and found.runtime_s < found.config.idle.startup_s
+        if not starting and job.state not in (State.FAILED, State.OUT_OF_HOST_MEMORY):
             detail = "If it should use one, check that CUDA is available and the model is on it."
             yield _step("Run it without a GPU", detail, found.cost, gpus=0, gpu_memory_mib=None)
     elif unused:

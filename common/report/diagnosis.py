@@ -80,7 +80,7 @@ def diagnose(run: Run, signals: Signals) -> Diagnosis:
 
 
 def _unmeasured(run: Run, signals: Signals) -> Verdict | None:
-    if signals.coverage >= 0.5:
+    if signals.is_enough:
         return None
     if run.job.started_at is None:
         reason = "It has not started."
@@ -88,6 +88,8 @@ def _unmeasured(run: Run, signals: Signals) -> Verdict | None:
         reason = "No agent has measured it."
     elif run.usage.origin is Origin.SACCT:
         reason = "Slurm's accounting holds only peaks, which do not show how busy a GPU was."
+    elif signals.too_short:
+        reason = "It has too few samples to judge."
     elif signals.coverage:
         reason = f"GPU activity was measured for only {signals.coverage:.0%} of the run."
     else:
@@ -105,7 +107,8 @@ def _stopped(run: Run, signals: Signals) -> Verdict | None:
     if "busy" not in signals.means:
         if signals.used_gpus:
             return Bottleneck.IDLE, "It touched a GPU, but never kept one working."
-        return Bottleneck.IDLE, "No kernel ran on any GPU that was measured."
+        so_far = " so far" if run.job.ended_at is None else ""
+        return Bottleneck.IDLE, f"No kernel ran on any GPU that was measured{so_far}."
     if (quiet := signals.share(Phase.STARTING, Phase.IDLE)) >= 0.5:
         waiting = ", waiting for requests" if serves_requests(run) else ""
         return Bottleneck.IDLE, f"Its GPUs did nothing for {quiet:.0%} of the run{waiting}."

@@ -107,6 +107,9 @@ def job_report(
     pools: Sequence[Pool] = (),
 ) -> JobReport:
     job, usage = run.job, run.usage
+    gpus = usage.gpus if usage else ()
+    if timeline and len(timeline.gpus) != len(gpus):
+        timeline = None  # a running job gained a card between the two reads
     elapsed_s = runtime_s(run, now)
     hours = _hours([(run, timeline)], config, now)
     signals = signals_of(run, timeline, elapsed_s)
@@ -125,7 +128,6 @@ def job_report(
             config=config,
         )
         advice, corrected = advise(findings)
-    gpus = usage.gpus if usage else ()
     energy_j = [gpu.energy_j for gpu in gpus if gpu.energy_j is not None]
     everything = [(run, timeline), *((other, None) for other in others)]
     return JobReport(

@@ -4,7 +4,7 @@ Means over the whole run would blur a slow start, an unused card and a starved l
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gputrim.common.records.runs import Run, Series, Timeline
 from gputrim.common.report.phases import Phase, gpu_phases, job_phases, mean, peak_series, split
@@ -21,6 +21,7 @@ _GPU_SIGNALS = (
     "pcie_mib_s",
     "nvlink_mib_s",
 )
+_FEWEST_STEPS = 3
 _HOST_SIGNALS = ("cpu_cores", "io_mib_s", "network_mib_s")
 
 
@@ -30,12 +31,17 @@ class Signals:
     used_gpus: int
     unused: tuple[int, ...]  # positions of the cards that were watched and never ran a kernel
     seconds: Mapping[Phase, float]
-    phases: Sequence[Phase] = field(default_factory=tuple)  # one for each step
+    phases: Sequence[Phase] = ()  # one for each step
+    too_short: bool = False  # so few samples may all have missed the work
 
     def share(self, *phases: Phase) -> float:
         """Of the time that was measured."""
         measured_s = sum(self.seconds.values()) - self.seconds[Phase.NOT_MEASURED]
         return sum(self.seconds[phase] for phase in phases) / measured_s if measured_s > 0 else 0.0
+
+    @property
+    def is_enough(self) -> bool:
+        return self.coverage >= 0.5 and not self.too_short
 
     @property
     def coverage(self) -> float:
@@ -68,12 +74,14 @@ def signals_of(run: Run, timeline: Timeline | None, runtime_s: float) -> Signals
     for name in _HOST_SIGNALS:
         means[name] = mean(_while_working(timeline.host.get(name, ()), phases))
     busiest = peak_series(gpu.get("busy", ()) for gpu in timeline.gpus)
+    too_short = len(phases) < _FEWEST_STEPS
     return Signals(
         means={name: value for name, value in means.items() if value is not None},
         used_gpus=len(used),
-        unused=unused,
+        unused=() if too_short else unused,
         seconds=split(phases, busiest, timeline.step_s, runtime_s),
         phases=phases,
+        too_short=too_short,
     )
 
 

@@ -5,7 +5,8 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import Console, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -33,7 +34,7 @@ def show(parts: Iterable[RenderableType]) -> None:
     console = Console(width=_width())
     with console.capture() as captured:
         for part in parts:
-            console.print(part)
+            console.print(part, crop=False)
     print("\n".join(text.rstrip() for text in captured.get().splitlines()))
 
 
@@ -64,6 +65,13 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[
     return grid
 
 
+def _unfolded(grid: Table) -> Table:
+    """Runs past the terminal's edge sooner than break an id that people copy; Ray's are long."""
+    for column in grid.columns:
+        column.min_width = max(cell_len(str(cell)) for cell in (column.header, *column.cells))
+    return grid
+
+
 def _short(name: str, most: int = 28) -> str:
     return name if len(name) <= most else f"{name[: most - 1]}…"
 
@@ -91,7 +99,8 @@ def job_parts(report: JobReport) -> Iterator[RenderableType]:
     yield from (line(), table(("", ""), _job_figures(report), (0, 1)))
     if hours := report.all_runs_hours:
         yield from (line(), line(words.all_runs(report.all_runs, hours, report.currency), "bold"))
-        yield table(words.OTHER_RUN_HEADERS, map(words.other_run, report.other_runs), (0, 1, 2))
+        others = map(words.other_run, report.other_runs)
+        yield _unfolded(table(words.OTHER_RUN_HEADERS, others, (0, 1, 2)))
     yield from _advice(report)
 
 
@@ -135,7 +144,9 @@ def _advice(report: JobReport) -> Iterator[RenderableType]:
         yield line(f"{rank}. {advice.title}{saves if advice.saves_up_to else ''}")
         yield Padding.indent(line(advice.detail, "dim"), 3)
     if report.request:
-        yield from (line(), line(f"   {report.request}", "bold"))
+        request = line(f"   {report.request}", "bold")
+        request.no_wrap, request.overflow = True, "ignore"  # a break would be pasted with it
+        yield from (line(), Group(request))
 
 
 def usage_parts(report: UsageReport) -> Iterator[RenderableType]:
@@ -197,7 +208,7 @@ def top_parts(report: TopReport) -> Iterator[RenderableType]:
     )
     jobs = [
         (
-            _short(one.job.display_id, 16),
+            one.job.display_id,
             _short(one.job.user, 12),
             _short(one.job.name, 20),
             words.count(one.job.held.gpus),
@@ -210,8 +221,8 @@ def top_parts(report: TopReport) -> Iterator[RenderableType]:
     ]
     if jobs:
         yield line()
-        headers = ("Job", "User", "Name", "GPUs", "Busy", "Time", "Waste/h", "")
-        yield table(headers, jobs, (0, 1, 2, 4, 7))
+        headers = ("Job", "User", "Name", "GPUs", "Busy", "Time", "Waste/h", "State")
+        yield _unfolded(table(headers, jobs, (0, 1, 2, 4, 7)))
     if len(jobs) < report.running_jobs:
         yield line(
             f"{words.plural(report.running_jobs - len(jobs), 'other job')} not shown.", "dim"

@@ -76,7 +76,9 @@ def headline(hours: Hours, currency: str) -> str:
     cost = f"{money(hours.cost)} {currency}"
     if hours.wasted_cost is None:
         return f"{cost} spent; use not measured"
-    return f"{money(hours.wasted_cost)} of {cost} wasted"
+    unknown = hours.not_measured_gpu_hours / hours.allocated_gpu_hours
+    caveat = f", with {unknown:.0%} not measured" if unknown >= 0.1 else ""
+    return f"{money(hours.wasted_cost)} of {cost} wasted{caveat}"
 
 
 def job_status(report: JobReport) -> str:
@@ -223,7 +225,7 @@ def usage_cells(report: UsageReport) -> tuple[list[str], list[list[str]]]:
             "Unmeasured": number(hours.not_measured_gpu_hours),
             "Freed": number(hours.freed_gpu_hours),
             f"Cost {report.currency}": money(hours.cost),
-            "Wasted": money(hours.wasted_cost),
+            f"Wasted {report.currency}": money(hours.wasted_cost),
         }
 
     rows = [cells(row) for row in (*report.rows, report.rest, report.total) if row]

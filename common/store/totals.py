@@ -84,7 +84,7 @@ def adjust(
     for sign, charges in ((-1, removed), (1, added)):
         for charge in charges:
             groups = _groups_of(charge)
-            names[charge["workload"]] = charge["name"]
+            names[charge["user"], charge["workload"]] = charge["name"]
             for day, measures in _daily(charge, sign):
                 _accumulate(days, (day, groups), measures)
     changes: dict[tuple[Any, ...], Sequence[float]] = {}
@@ -101,7 +101,9 @@ def adjust(
     table = tables.totals
     columns = ("cluster", "by_workload", "days", "first_day", *_GROUPS, "name", *_MEASURES)
     rows = [
-        dict(zip(columns, (cluster, *key, names.get(key[-1], ""), *measures), strict=True))
+        dict(
+            zip(columns, (cluster, *key, names.get((key[3], key[-1]), ""), *measures), strict=True)
+        )
         for key, measures in changes.items()
     ]
     statement = insert(connection, table)

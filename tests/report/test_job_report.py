@@ -7,7 +7,7 @@ from gputrim.common.decide.supply import supply_of
 from gputrim.common.records.jobs import Resources, Snapshot, State
 from gputrim.common.records.runs import Run
 from gputrim.common.report.job import job_report, pick_runs
-from gputrim.common.report.terminal import sparkline
+from gputrim.common.report.terminal import job_parts, show, sparkline
 from support.measured import QUIET, Stretch, measured, starved_fine_tune
 from support.records import T0, job, node, run
 
@@ -38,6 +38,21 @@ def test_an_unused_node_is_given_up_whole():
     assert (
         report_of(Stretch(60, [BUSY] * 4 + [QUIET] * 4)).request == "sbatch --nodes=1 --gres=gpu:4"
     )
+
+
+def test_a_job_is_told_to_drop_its_gpu_only_once_that_is_clear():
+    running = {"state": State.RUNNING, "ended_at": None}
+    loading, timeline = measured(Stretch(45, [QUIET], {"cpu_cores": 2}), **running)
+    assert job_report(loading, timeline, Config(), T0 + 45 * 60).advice == ()
+    assert report_of(Stretch(1, [QUIET])).advice == ()
+    assert report_of(Stretch(45, [QUIET]), state=State.FAILED).advice == ()
+    assert report_of(Stretch(45, [QUIET])).request.startswith("sbatch --gres=none")
+
+
+def test_the_request_stays_on_one_line_for_pasting(capsys):
+    report = replace(report_of(Stretch(60, [BUSY, QUIET])), request="sbatch" + " --option" * 30)
+    show(job_parts(report))
+    assert report.request in capsys.readouterr().out
 
 
 def test_a_card_that_was_not_measured_is_not_called_unused():

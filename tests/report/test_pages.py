@@ -48,6 +48,8 @@ def test_the_layers_share_one_time_axis(visit, browser, width):
         "sbatch --gres=gpu:h100:2",
     ):
         assert expected in text
+    clipped = "[...document.querySelectorAll('.scroll')].some(e => e.scrollWidth > e.clientWidth)"
+    assert not browser.evaluate(clipped)
     edges = browser.evaluate(
         "[...document.querySelectorAll('svg, .axis')].map(e => e.getBoundingClientRect())"
         ".map(box => [box.left, box.width])"
