@@ -14,6 +14,7 @@ from gputrim.common.measure.inference_server import ServerWatch
 _PAGE_LINK = f"/memfd:{progress.PAGE_NAME} (deleted)"
 _COUNTS = struct.Struct(f"{len(progress.UNITS)}d")
 _MOST_LOOKS = 4096  # descriptors of one job in one sample
+_MOST_PAGES = 256
 _MOST_PLAUSIBLE = 1e18
 _FORGET_AFTER_S = 600
 
@@ -47,7 +48,9 @@ class WorkMeter:
         server = before.server if before else ServerWatch(now)
         pages = dict(self._pages(job))
         served = server.gained(job.pids, now)
-        self._jobs[job.job_id] = _Seen(now, server, pages)
+        # A page that one sample misses must not count from zero in the next.
+        remembered = before.pages if before and len(before.pages) < _MOST_PAGES else {}
+        self._jobs[job.job_id] = _Seen(now, server, remembered | pages)
         if before is None or now <= before.at:
             return {}
         gained: Counts = {}

@@ -103,6 +103,8 @@ def test_a_new_agent_does_not_count_old_work_again(start):
     meter.rates(job_of(trainer), 0)
     trainer.run("progress.add(samples=10)")
     assert meter.rates(job_of(trainer), 10) == {"samples": 1}
+    meter.rates(job_of(), 20)  # its process was missing from one listing
+    assert meter.rates(job_of(trainer), 30) == {"samples": 0}
 
 
 def test_a_forked_loader_neither_repeats_nor_loses_counts(start):
