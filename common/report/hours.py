@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gputrim.common.config.service import Prices
 from gputrim.common.records.jobs import State
 from gputrim.common.records.runs import GpuUsage, Run, Timeline
 from gputrim.common.report.phases import hung_share
@@ -77,6 +78,10 @@ def hours_of(seconds: GpuTime, priced: GpuTime) -> Hours:
         wasted_cost=money.underused + money.idle if known else None,
         freed_cost=money.freed - money.rerun,
     )
+
+
+def is_placeholder(prices: Prices) -> bool:
+    return prices.model_fields_set.isdisjoint({"gpu_hour", "by_gpu_type"})
 
 
 def runtime_s(run: Run, now: float) -> float:

@@ -9,7 +9,14 @@ from gputrim.common.records.jobs import Job, State
 from gputrim.common.records.runs import GpuUsage, Origin, Run, Series, Timeline
 from gputrim.common.report.advice import Advice, Findings, advise, gpu_name
 from gputrim.common.report.diagnosis import Diagnosis, diagnose
-from gputrim.common.report.hours import Hours, hours_of, mean_cards, runtime_s, summed
+from gputrim.common.report.hours import (
+    Hours,
+    hours_of,
+    is_placeholder,
+    mean_cards,
+    runtime_s,
+    summed,
+)
 from gputrim.common.report.phases import Phase, mean_series, peak_series
 from gputrim.common.report.request import request_line
 from gputrim.common.report.signals import Signals, signals_of
@@ -61,6 +68,7 @@ class JobReport:
     at: float
     origin: Origin | None
     currency: str
+    price_is_placeholder: bool
     queued_s: float
     runtime_s: float
     hours: Hours
@@ -135,6 +143,7 @@ def job_report(
         at=now,
         origin=usage.origin if usage else None,
         currency=config.prices.currency,
+        price_is_placeholder=is_placeholder(config.prices),
         queued_s=max((job.started_at or job.ended_at or now) - job.submitted_at, 0),
         runtime_s=elapsed_s,
         hours=hours,

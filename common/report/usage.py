@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gputrim.common.config.service import Prices
 from gputrim.common.records.decisions import Decision
-from gputrim.common.report.hours import GpuTime, Hours, hours_of, summed
+from gputrim.common.report.hours import GpuTime, Hours, hours_of, is_placeholder, summed
 
 LONG_WAIT_S = 3600
 
@@ -78,6 +78,7 @@ class QueueRow:
 class UsageReport:
     query: UsageQuery
     currency: str
+    price_is_placeholder: bool
     owned_hardware: bool
     total: UsageRow
     rows: tuple[UsageRow, ...]  # most waste first
@@ -113,6 +114,7 @@ def usage_report(
     return UsageReport(
         query=query,
         currency=prices.currency,
+        price_is_placeholder=is_placeholder(prices),
         owned_hardware=prices.owned_hardware,
         total=_row(total, vacant.get(None)),
         rows=tuple(_row(group, vacant.get(group.name)) for group in groups),

@@ -13,6 +13,7 @@ from gputrim.common.report.usage import QueueRow, UsageReport, UsageRow
 from gputrim.common.units import format_duration, format_size
 
 MISSING = "-"
+_PLACEHOLDER_PRICE = "Costs use a placeholder price, because [prices] is not set."
 OTHER_RUN_HEADERS = ("Run", "Started", "State", "Time", "Effective", "Cost")
 QUEUE_HEADERS = ("Priority class", "Runs", "Mean wait", "Over 1h")
 PHASE_NAMES = {
@@ -98,6 +99,8 @@ def job_requests(report: JobReport) -> list[tuple[str, str, str, float | None]]:
     """What, how much was asked for, how much was used, and the one as a share of the other."""
     job, asked = report.job, report.job.requested
     measured = [gpu for gpu in report.gpus if gpu.usage.peak_busy is not None or gpu.unused]
+    if _is_split_evenly(report):
+        measured = []
     touched = sum(not gpu.unused for gpu in measured)
     used = f"{touched} of {len(report.gpus)} used" if measured else MISSING
     if job.trimmed:
@@ -131,8 +134,14 @@ def _part(used: float | None, asked: float | None) -> float | None:
     return used / asked if used is not None and asked else None
 
 
+def _is_split_evenly(report: JobReport) -> bool:
+    return report.origin is Origin.SACCT and sum(not gpu.unused for gpu in report.gpus) > 1
+
+
 def job_notes(report: JobReport) -> list[str]:
-    notes = []
+    notes = [_PLACEHOLDER_PRICE] if report.price_is_placeholder else []
+    if _is_split_evenly(report):
+        notes.append("Slurm sums its peaks over a job's GPUs; here they are split evenly.")
     if report.shared:
         notes.append("It shared a GPU. The figures are its own part of the card.")
     if report.reserves_pool:
@@ -264,6 +273,8 @@ def usage_notes(report: UsageReport) -> list[str]:
             f"gputrim released {plural(report.released_jobs, 'idle job')}"
             + (f", with at most {number(left)} GPU-hours still to run." if left else ".")
         )
+    if report.price_is_placeholder:
+        notes.append(_PLACEHOLDER_PRICE)
     if report.simulated:
         notes.append("These figures include runs on simulated GPUs.")
     return notes

@@ -5,9 +5,10 @@ import pytest
 from gputrim.common.config.root import Config
 from gputrim.common.decide.supply import supply_of
 from gputrim.common.records.jobs import Resources, Snapshot, State
-from gputrim.common.records.runs import Run
+from gputrim.common.records.runs import GpuUsage, Origin, Run, Usage
 from gputrim.common.report.job import job_report, pick_runs
 from gputrim.common.report.terminal import job_parts, show, sparkline
+from gputrim.common.report.wording import job_notes, job_requests
 from support.measured import QUIET, Stretch, measured, starved_fine_tune
 from support.records import T0, job, node, run
 
@@ -53,6 +54,15 @@ def test_the_request_stays_on_one_line_for_pasting(capsys):
     report = replace(report_of(Stretch(60, [BUSY, QUIET])), request="sbatch" + " --option" * 30)
     show(job_parts(report))
     assert report.request in capsys.readouterr().out
+
+
+def test_figures_that_are_not_the_sites_own_say_so():
+    peaks = Usage(origin=Origin.SACCT, gpus=(GpuUsage(peak_busy=0.5),) * 2)
+    imported = Run(run(gpus=2).job, peaks)
+    report = job_report(imported, None, Config(), T0)
+    assert job_requests(report)[0] == ("GPUs", "2 GPUs", "-", None)
+    assert ["placeholder" in note for note in job_notes(report)] == [True, False]
+    assert job_notes(report_of(Stretch(5, [BUSY]), settings={"prices": {"gpu_hour": 2}})) == []
 
 
 def test_a_card_that_was_not_measured_is_not_called_unused():
