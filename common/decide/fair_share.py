@@ -20,6 +20,7 @@ from gputrim.common.decide.quotas import QuotaRules, Quotas
 from gputrim.common.records.jobs import Job, Kind, Snapshot
 
 _ROUNDING = 1e-6
+_SURPLUS_GAIN = 20
 _OPEN_ENDED = (Kind.ACTOR, Kind.SERVICE, Kind.RESERVATION)
 _Path = tuple[str, ...]  # accounts from the top, then "/" and the user
 
@@ -59,6 +60,7 @@ class _Branch:
     contest: list[tuple[float, float, float, str]] = field(default_factory=list)  # a heap
     queue: deque[Job] = field(default_factory=deque)
     oldest_at: float = math.inf
+    rounding: float = 0.0
 
 
 def admit(
@@ -116,20 +118,17 @@ class _Contest:
 
     def __init__(self, standing: Standing, holding: Sequence[Job]) -> None:
         self._tree = standing.rules.tree
+        self._lately = self._up_the_tree(standing.mean_gpus)
         by_owner = defaultdict(float, standing.mean_gpus)
         for job in holding:
             by_owner[job.account, job.user] += job.held.gpus
-        self._load: dict[_Path, float] = defaultdict(float)
-        for owner, gpus in by_owner.items():
-            path = self._path(*owner)
-            for depth in range(1, len(path) + 1):
-                self._load[path[:depth]] += gpus
+        self._load = self._up_the_tree(by_owner)
         self._root = _Branch((), 1.0)
         self._chosen: list[_Branch] = []
 
     def open(self, queues: Mapping[tuple[str, str], list[Job]]) -> None:
         self._root = _Branch((), 1.0)
-        links = []
+        parents = []
         for owner, jobs in queues.items():
             branch = self._root
             path = self._path(*owner)
@@ -137,13 +136,16 @@ class _Contest:
                 if name not in branch.children:
                     is_user = len(branch.path) == len(path) - 1
                     weight = 1.0 if is_user else self._tree.weight(name)
+                    if not branch.children:
+                        parents.append(branch)
                     branch.children[name] = _Branch((*branch.path, name), weight)
-                    links.append((branch, branch.children[name]))
                 branch = branch.children[name]
                 branch.oldest_at = min(branch.oldest_at, jobs[0].submitted_at)
             branch.queue.extend(jobs)
-        for parent, child in links:
-            self._enter(parent, child)
+        for parent in parents:
+            self._round_fairly(parent)
+            for child in parent.children.values():
+                self._enter(parent, child)
 
     def next_queue(self) -> deque[Job]:
         """Empty when nobody is left. Call `served` before asking again."""
@@ -158,8 +160,26 @@ class _Contest:
             if child.queue or child.contest:
                 self._enter(parent, child)
 
+    def _round_fairly(self, parent: _Branch) -> None:
+        """Cards come whole. Shares of 0.75, 0.75 and 1.5 would stay at one card each, did not a
+        small lasting surplus count for much, up to one card."""
+        rivals = [child for child in parent.children.values() if child.weight]
+        lately = sum(self._lately[child.path] for child in rivals)
+        weights = sum(child.weight for child in rivals)
+        for child in rivals:
+            surplus = self._lately[child.path] - lately * child.weight / weights
+            child.rounding = max(-1.0, min(1.0, _SURPLUS_GAIN * surplus))
+
+    def _up_the_tree(self, by_owner: Mapping[tuple[str, str], float]) -> dict[_Path, float]:
+        totals: dict[_Path, float] = defaultdict(float)
+        for owner, gpus in by_owner.items():
+            path = self._path(*owner)
+            for depth in range(1, len(path) + 1):
+                totals[path[:depth]] += gpus
+        return totals
+
     def _enter(self, parent: _Branch, child: _Branch) -> None:
-        load = self._load[child.path]
+        load = self._load[child.path] + child.rounding
         # Branches of weight 0 come last, and take turns among themselves.
         per_weight = load / child.weight if child.weight else math.inf
         tie = -child.weight if child.weight else load

@@ -256,15 +256,12 @@ class _Pass:
         ripe.sort(key=lambda job: (not warnings[job.key].signalled_at, warnings[job.key].since))
         room = self.settings.max_releases_per_hour - sum(m is mode for _, m in self.releases)
         if self.settings.only_when_needed:
-            helpful: Iterable[Relief] = reliefs(self.snapshot, ripe, leaving)
+            helpful: Iterable[Relief] = reliefs(self.snapshot, ripe, leaving, room)
         else:
-            helpful = (Relief((job,), "this site releases all idle jobs") for job in ripe)
-        for relief in helpful if room > 0 else ():
-            if len(relief.jobs) <= room:
-                room -= len(relief.jobs)
-                self._take_next_step(relief, warnings)
-            if not room:
-                return
+            everything = "this site releases all idle jobs"
+            helpful = (Relief((job,), everything) for job in ripe[: max(0, room)])
+        for relief in helpful:
+            self._take_next_step(relief, warnings)
 
     def _take_next_step(self, relief: Relief, warnings: Mapping[RunKey, Warned]) -> None:
         saving = [job for job in relief.jobs if not self._has_saved(job, warnings[job.key])]

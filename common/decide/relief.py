@@ -32,9 +32,14 @@ class _Host:
     cards: list[_Card]
 
 
-def reliefs(snapshot: Snapshot, idle: Sequence[Job], leaving: set[RunKey]) -> Iterator[Relief]:
-    """No more of `idle` than is needed, earlier ones first. `leaving` jobs are as good as gone."""
-    if not idle:
+def reliefs(
+    snapshot: Snapshot, idle: Sequence[Job], leaving: set[RunKey], most: int
+) -> Iterator[Relief]:
+    """No more of `idle` than is needed, and at most `most`; earlier ones first.
+
+    `leaving` jobs are as good as gone.
+    """
+    if not idle or most <= 0:
         return
     rank = {job.key: position for position, job in enumerate(idle)}
     gone = set(leaving)
@@ -46,15 +51,20 @@ def reliefs(snapshot: Snapshot, idle: Sequence[Job], leaving: set[RunKey]) -> It
         shape = (job.partition, job.reservation, held.gpu_type, held.gpus, held.nodes)
         if shape in hopeless:
             continue
-        victims = _make_room(job, hosts, rank, gone)
+        victims = _make_room(job, hosts, rank, gone, most)
         if victims is None:
             hopeless.add(shape)
         elif victims:
             gone.update(victim.key for victim in victims)
+            most -= len(victims)
             yield Relief(victims, "another job is waiting for its GPUs")
-        if gone >= rank.keys():
-            return
-    yield from _stoppable(snapshot, rank, gone)
+            if not most or gone >= rank.keys():
+                return
+    for relief in _stoppable(snapshot, rank, gone):
+        if len(relief.jobs) <= most:
+            most -= len(relief.jobs)
+            gone.update(job.key for job in relief.jobs)
+            yield relief
 
 
 def _hosts(
@@ -81,10 +91,15 @@ def _hosts(
                 card.idle.append(job)
             elif job.key not in leaving:
                 card.busy += _share(job)
-    return [
-        _Host(node, [*held.values(), *(_Card() for _ in range(node.free_gpus))])
+    hosts = [
+        _Host(node, [*filter(_has_room, held.values()), *(_Card() for _ in range(node.free_gpus))])
         for node, held in cards.items()
     ]
+    return sorted(hosts, key=lambda host: not host.node.free_gpus)
+
+
+def _has_room(card: _Card) -> bool:
+    return card.busy + card.promised < 1 - _ROUNDING
 
 
 def _share(job: Job) -> float:
@@ -92,45 +107,47 @@ def _share(job: Job) -> float:
 
 
 def _make_room(
-    job: Job, hosts: list[_Host], rank: dict[RunKey, int], gone: set[RunKey]
+    job: Job, hosts: list[_Host], rank: dict[RunKey, int], gone: set[RunKey], most: int
 ) -> tuple[Job, ...] | None:
-    """The fewest idle jobs that must go for `job` to fit, or None if it cannot."""
+    """The fewest idle jobs that must go for `job` to fit, or None if `most` are not enough."""
     wanted = job.held
     partitions = set(job.partition.split(","))
     hosts = [
         host
         for host in hosts
-        if wanted.gpu_type in (None, host.node.gpu_type)
+        if host.cards
+        and wanted.gpu_type in (None, host.node.gpu_type)
         and (not host.node.partitions or not partitions.isdisjoint(host.node.partitions))
         and (host.node.shareable or not wanted.gpu_memory_mib)
     ]
-    largest = max((host.node.gpus for host in hosts), default=0)
-    if not largest:
+    if not hosts:
         return None
-    nodes = max(wanted.nodes, math.ceil(wanted.gpus / largest))
+    nodes = max(wanted.nodes, math.ceil(wanted.gpus / max(host.node.gpus for host in hosts)))
     per_node = math.ceil(wanted.gpus / nodes)
 
     def cost(victims: list[Job]) -> tuple[int, int]:
         return len(victims), max((rank[victim.key] for victim in victims), default=0)
 
-    offers = []
-    for host in hosts:
-        usable = [
-            (card, victims)
-            for card in host.cards
-            if (victims := _evictions(card, job, gone)) is not None
-        ]
+    offers, free_offers = [], 0
+    for host in (host for host in hosts if len(host.cards) >= per_node):
+        evictions = ((card, _evictions(card, job, gone)) for card in host.cards)
+        usable = [(card, victims) for card, victims in evictions if victims is not None]
         if len(usable) >= per_node:
             chosen = sorted(usable, key=lambda offer: cost(offer[1]))[:per_node]
             needed = {victim.key: victim for _, victims in chosen for victim in victims}
-            offers.append(([card for card, _ in chosen], list(needed.values())))
-    if len(offers) < nodes:
+            offers.append((host, [card for card, _ in chosen], list(needed.values())))
+            free_offers += not needed
+            if free_offers == nodes:
+                break
+    taken = sorted(offers, key=lambda offer: cost(offer[2]))[:nodes]
+    needed = {victim.key: victim for _, _, victims in taken for victim in victims}
+    if len(taken) < nodes or len(needed) > most:
         return None
-    taken = sorted(offers, key=lambda offer: cost(offer[1]))[:nodes]
-    for cards, _ in taken:
+    for host, cards, _ in taken:
         for card in cards:
             card.promised += _share(job)
-    return tuple({victim.key: victim for _, victims in taken for victim in victims}.values())
+        host.cards = list(filter(_has_room, host.cards))
+    return tuple(needed.values())
 
 
 def _evictions(card: _Card, job: Job, gone: set[RunKey]) -> list[Job] | None:
@@ -154,5 +171,4 @@ def _stoppable(snapshot: Snapshot, rank: dict[RunKey, int], gone: set[RunKey]) -
     for name, jobs in paid.items():
         staying = jobs.keys() - gone
         if staying and staying <= rank.keys():
-            gone |= staying
             yield Relief(tuple(jobs[key] for key in sorted(staying)), f"node {name} can then stop")
