@@ -33,6 +33,7 @@ _HERE = Path(__file__).parent
 _POLL_S = 0.05
 _KEPT_OUTPUT_BYTES = 16 * 1024
 _SHOWN_LINES = 12
+_SHOWN_COLUMNS = 400
 _ENVIRONMENT = {
     # Libraries that would otherwise wait for a network that is not there.
     "HF_HUB_OFFLINE": "1",
@@ -156,25 +157,27 @@ def _collect(reports: Path, ending: _Ending) -> Trace:
     if len(outcomes) > 1:
         raise CannotEstimateError("several of its processes use the GPU; estimate each by itself")
     trace = Trace.model_validate(outcomes[0]) if outcomes else None
-    if not ending.status:
+    failure = trace.failure if trace else None
+    if ending.status and not failure:
+        failure = f"exit status {ending.status}"
+    if not failure:
         if trace:
             return trace
         raise CannotEstimateError(
             f"the program ended without putting a PyTorch tensor on the GPU.{_quoted(ending.output)}"
         )
+    failure = printable(failure)[:_SHOWN_COLUMNS]
     if trace and trace.steps >= MIN_STEPS:
-        gaps = [*trace.gaps, Gap.FAILURE]
-        return trace.model_copy(update={"gaps": gaps, "failure": ending.output.rpartition("\n")[2]})
+        return trace.model_copy(update={"gaps": [*trace.gaps, Gap.FAILURE], "failure": failure})
     raise CannotEstimateError(
-        f"the program failed with status {ending.status} before its third step. A dry run has no "
-        f"network, and can write only below the working, home and temporary folders."
-        f"{_quoted(ending.output)}"
+        f"the program failed before its third step ({failure}). A dry run has no network, and can "
+        f"write only below the working, home and temporary folders.{_quoted(ending.output)}"
     )
 
 
 def _last_lines(output: bytes) -> str:
     lines = [line for line in output.decode(errors="replace").splitlines() if line.strip()]
-    return "\n".join(printable(line)[:400] for line in lines[-_SHOWN_LINES:])
+    return "\n".join(printable(line)[:_SHOWN_COLUMNS] for line in lines[-_SHOWN_LINES:])
 
 
 def _quoted(output: str) -> str:

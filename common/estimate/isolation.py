@@ -94,7 +94,11 @@ def _folders_to_overlay(working_dir: Path) -> list[Path]:
     wanted = [working_dir, "/tmp", "/var/tmp", home, home and Path(home, ".cache"), *named]
     folders = {Path(name).resolve() for name in wanted if name and os.path.isdir(name)}  # noqa: PTH112
     mount_points = [
-        Path(os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4])))
+        Path(
+            os.fsdecode(
+                re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4])
+            )
+        )
         for line in Path("/proc/self/mountinfo").read_bytes().splitlines()
     ]
     return sorted(
@@ -124,7 +128,9 @@ def _protect_files(report_dir: Path, scratch_mib: int) -> list[Path]:
             layers = _SHARED_MEMORY / f".layers{descriptor}"
             (layers / "work").mkdir(parents=True)
             (layers / "upper").mkdir()
-            options = f"lowerdir=/proc/self/fd/{descriptor},upperdir={layers}/upper,workdir={layers}/work"
+            options = (
+                f"lowerdir=/proc/self/fd/{descriptor},upperdir={layers}/upper,workdir={layers}/work"
+            )
             with suppress(OSError):  # Not every file system takes an overlay; it stays read-only.
                 _mount("overlay", folder, "overlay", _MS_NOSUID | _MS_NODEV, options + ",userxattr")
                 writable.append(folder)
@@ -146,7 +152,9 @@ def _allow_writes_only_in(folders: list[Path]) -> None:
     for path, access in allowed.items():
         with suppress(FileNotFoundError):
             descriptor = os.open(path, os.O_PATH)
-            _call("syscall", _LANDLOCK_ADD_RULE, rules, 1, struct.pack("=Qi", access, descriptor), 0)
+            _call(
+                "syscall", _LANDLOCK_ADD_RULE, rules, 1, struct.pack("=Qi", access, descriptor), 0
+            )
             os.close(descriptor)
     _call("syscall", _LANDLOCK_RESTRICT, rules, 0)
     os.close(rules)
@@ -179,7 +187,9 @@ def _allow_only_namespaced_sockets() -> None:
     }
     labels = list(program)
     code = b"".join(
-        struct.pack("HBBI", action, *(labels.index(to) - at - 1 if to else 0 for to in jumps), operand)
+        struct.pack(
+            "HBBI", action, *(labels.index(to) - at - 1 if to else 0 for to in jumps), operand
+        )
         for at, (action, operand, *jumps) in enumerate(program.values())
     )
     buffer = ctypes.create_string_buffer(code)

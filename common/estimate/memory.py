@@ -22,6 +22,7 @@ _MARGIN = 1.07
 _MARGIN_WHEN_SHAPES_VARY = 1.25
 _CONTEXT_MARGIN_MIB = 200
 _WORKSPACE_MARGIN = 1.0
+_WORTHWHILE_SAVING = 0.25
 
 
 class Fit(StrEnum):
@@ -49,6 +50,7 @@ class Peak:
     fit: Fit
     split: Split
     largest_batch: int | None
+    expandable_segments_save_mib: int | None  # Only when it is worth telling.
 
 
 class MemoryModel:
@@ -82,6 +84,7 @@ class MemoryModel:
             fit=fit,
             split=self._split(reserved // MIB, card),
             largest_batch=self._largest_batch(room_bytes, fit),
+            expandable_segments_save_mib=self._expandable_saving_mib(card, reserved),
         )
 
     def _replay(self, card: Card, policy: Policy) -> int | None:
@@ -95,6 +98,13 @@ class MemoryModel:
             ]
             self._replays[key] = peak_reserved_bytes(self._trace.events, sizes, policy)
         return self._replays[key]
+
+    def _expandable_saving_mib(self, card: Card, reserved: int) -> int | None:
+        worthwhile = max(1024 * MIB, reserved * _WORTHWHILE_SAVING)
+        if reserved - self.allocated_mib * MIB < worthwhile:
+            return None
+        saving = reserved - (self._replay(card, Policy(expandable_segments=True)) or 0)
+        return saving // MIB if saving >= worthwhile else None
 
     def _bound_bytes(self, card: Card, reserved: int) -> float:
         otherwise = self._replay(card, replace(self._policy, prefers_new_segments=True)) or 0

@@ -40,7 +40,7 @@ def request(estimate: Estimate, config: Config) -> str | None:
         return None
     gib = math.ceil(estimate.request_mib / 1024)
     if config.scheduler == "ray":
-        return f'@ray.remote(num_gpus=1, resources={{"gpu_memory_gib": {gib}}})'
+        return f"GPUTRIM={gib}G"
     return f"#GPUTRIM gpu-memory={gib}G"
 
 
@@ -82,8 +82,14 @@ def _advice(estimate: Estimate, config: Config) -> Iterator[RenderableType]:
             "nothing larger later."
         )
     if asked := request(estimate, config):
-        yield line("Ask Ray for:" if config.scheduler == "ray" else "Add to the batch script:")
+        is_ray = config.scheduler == "ray"
+        yield line("Start the Ray driver with:" if is_ray else "Add to the batch script:")
         yield line(f"  {asked}", "bold")
+        if is_ray:
+            yield line(
+                "or, with `from gputrim.ray_integration.api import gpu`, for one task or actor:"
+            )
+            yield line(f'  @ray.remote(**gpu(memory="{asked.partition("=")[2]}"))', "bold")
 
 
 def _options_table(estimate: Estimate, config: Config) -> RenderableType:
@@ -117,8 +123,15 @@ def _notes(estimate: Estimate) -> Iterator[str]:
         yield "The numbers that the program read from the GPU, such as its loss, were invented."
     if trace.shapes_vary:
         yield "Batches vary in shape, so the peak depends on their order."
+    if saved_mib := estimate.headline.peak.expandable_segments_save_mib:
+        yield (
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True would save about "
+            f"{format_size(saved_mib)} of cache."
+        )
     if trace.tunes_convolutions:
         yield "cudnn.benchmark is on: while it tries algorithms, it may briefly take spare memory."
+    if trace.skipped_hub_kernels:
+        yield "Hugging Face's fused kernels were left out; where they load, a job may need less."
     if step and step.launching_ms > step.gpu_ms:
         yield "Launching kernels takes longer than running them, so the step time is rough."
     if estimate.headline.peak.largest_batch is not None:

@@ -49,7 +49,9 @@ def trace_model(model: Path, recipe: Recipe, limits: Limits) -> Trace:
         raise CannotEstimateError("it is a quantized model")
     for package in ("torch", "transformers", *(["peft"] if recipe.use is Use.LORA else [])):
         if not importlib.util.find_spec(package):
-            raise GputrimError(f"--model needs {package}: install gputrim with its `estimate` extra")
+            raise GputrimError(
+                f"--model needs {package}: install gputrim with its `estimate` extra"
+            )
     program = Path(__file__).with_name("recipe_program.py")
     return trace_own_program(program, [str(path), json.dumps(asdict(recipe))], limits)
 

@@ -48,7 +48,9 @@ def _load_config(path: Path) -> Any:
 def _build(config: Any, recipe: dict[str, Any]) -> Any:
     names = _class_names((*_LABEL_FOR_EACH_TOKEN, *_LABEL_FOR_EACH_SAMPLE), config.model_type)
     if not names:
-        refuse(f"--model knows text models and image classifiers, and {config.model_type} is neither")
+        refuse(
+            f"--model knows text models and image classifiers, and {config.model_type} is neither"
+        )
     name = next((name for name in config.architectures or () if name in names), names[0])
     dtype = torch.bfloat16 if recipe["precision"] == "bf16" else torch.float32
     with torch.device("cuda"):
@@ -61,7 +63,10 @@ def _batch(model: Any, recipe: dict[str, Any]) -> dict[str, Any]:
     if model.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 224)
         shape = (batch, config.num_channels, *((side, side) if isinstance(side, int) else side))
-        return {"pixel_values": torch.randn(shape, dtype=model.dtype, device="cuda"), "labels": labels}
+        return {
+            "pixel_values": torch.randn(shape, dtype=model.dtype, device="cuda"),
+            "labels": labels,
+        }
     if model.main_input_name != "input_ids":
         refuse(f"--model cannot make up the model's {model.main_input_name}; estimate your script")
     if not length:
@@ -91,7 +96,7 @@ def main(config_path: Path, recipe: dict[str, Any]) -> None:
     if trains and recipe["checkpointing"]:
         if not model.supports_gradient_checkpointing:
             refuse(f"{type(model).__name__} has no gradient checkpointing")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     if recipe["use"] == "lora":
         model = _with_adapters(model, recipe["lora_rank"])
     model.train(trains)

@@ -92,7 +92,9 @@ def size(trace: Trace, on: Sequence[Offer]) -> Estimate:
         else:
             step, price = step_time(trace, offer.card), offer.price_per_hour
             cost = step.ms / 3600 * price if step and price is not None else None
-            options.append(Option(offer.gpu_type, offer.card, memory.peak_on(offer.card), step, cost))
+            options.append(
+                Option(offer.gpu_type, offer.card, memory.peak_on(offer.card), step, cost)
+            )
     if not options:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in left_out.items())
         raise CannotEstimateError(f"no GPU type suits it ({reasons})")

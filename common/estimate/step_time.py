@@ -37,6 +37,8 @@ def step_time(trace: Trace, card: Card) -> StepTime | None:
     gpu_s = 0.0
     for (work, arithmetic, operations, moved_bytes), count in trace.step:
         moving_s = moved_bytes / (card.bandwidth_gb_s * 1e9 * _OF_PEAK_BANDWIDTH)
-        computing_s = operations and operations / (rates[arithmetic] * 1e12 * _OF_PEAK_ARITHMETIC[work])
+        computing_s = operations and operations / (
+            rates[arithmetic] * 1e12 * _OF_PEAK_ARITHMETIC[work]
+        )
         gpu_s += count * (max(moving_s, computing_s) + _KERNEL_OVERHEAD_S)
     return StepTime(gpu_s * 1000, sum(count for _, count in trace.step) * _LAUNCH_S * 1000)

@@ -30,6 +30,7 @@ class Trace(BaseModel):
     shapes_vary: bool
     invented_values: bool
     tunes_convolutions: bool
+    skipped_hub_kernels: bool
     allocator_settings: str
     gaps: list[Gap]
-    failure: str | None = None
+    failure: str | None

@@ -86,7 +86,9 @@ class _WeightSlice:
 
     def __getitem__(self, index: Any) -> Any:
         dtype = _FLOATS.get(self._stored.get_dtype())
-        whole = self._placement.without_data(self._stored.get_shape(), dtype) if dtype else self._stored
+        whole = (
+            self._placement.without_data(self._stored.get_shape(), dtype) if dtype else self._stored
+        )
         return whole[index].to(self._device)
 
 

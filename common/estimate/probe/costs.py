@@ -13,7 +13,10 @@ from .values import IGNORES_CONTENTS, UNINITIALIZED
 aten = torch.ops.aten
 
 _MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._addmm_activation}
-_ATTENTION = {aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention}
+_ATTENTION = {
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_efficient_attention,
+}
 _ATTENTION_BACKWARD = {
     aten._scaled_dot_product_flash_attention_backward,
     aten._scaled_dot_product_efficient_attention_backward,
@@ -57,7 +60,9 @@ def kernel_of(
         query, key = args[:2] if packet in _ATTENTION else args[1:3]
         # Two matrix products forwards and five backwards; a causal mask skips half of each.
         products = 2 if packet in _ATTENTION else 5
-        operations = products * query.numel() * key.shape[-2] * (1 if _causal(operator, args) else 2)
+        operations = (
+            products * query.numel() * key.shape[-2] * (1 if _causal(operator, args) else 2)
+        )
         arithmetic = _ARITHMETIC.get(query.dtype, Arithmetic.FP32)
         return Kernel(Work.ATTENTION, arithmetic, operations, moved)
     return Kernel(Work.STREAMING, Arithmetic.FP32, 0, moved)

@@ -77,7 +77,7 @@ def install(ledger: Ledger) -> None:
         "is_available": _always(True),
         "device_count": _always(1),
         "current_stream": _always(_Stream()),
-        "empty_cache": lambda: ledger.empty_cache(),
+        "empty_cache": ledger.empty_cache,
         "memory_allocated": live,
         "memory_reserved": live,
         "max_memory_allocated": peak,

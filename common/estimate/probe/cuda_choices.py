@@ -37,7 +37,9 @@ _TO_FLOAT = """
 _FLOAT_RESULT = """
     prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm sum
     sum.dim_IntList"""
-_TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
+_TO_WIDEST = (
+    "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
+)
 _RECURRENT = "lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"
 
 Cast = Callable[[Any, Any, dict[str, Any]], tuple[Any, dict[str, Any]]]

@@ -37,6 +37,7 @@ def install(progress: Progress, placement: Placement) -> None:
         after_import(module_name, _forbid(owner, method, reason))
     torch.distributed.init_process_group = _refusing(_DISTRIBUTED)
     after_import("transformers.trainer_callback", lambda module: _steer_trainer(module, progress))
+    after_import("kernels", lambda module: _keep_plain_layers(module, progress))
 
     @around(torch, "compile")
     def _(_compile: Any, target: Any = None, *, disable: bool = False, **_options: Any) -> Any:
@@ -89,6 +90,15 @@ def _adapt_torch(placement: Placement) -> None:
         return torch.no_grad() if enabled else torch.enable_grad()
 
     torch._C._InferenceMode = without_gradients
+
+
+def _keep_plain_layers(kernels: Any, progress: Progress) -> None:
+    """Unasked, transformers swaps layers for fused ones from the Hub when it can fetch them."""
+
+    @around(kernels, "kernelize")
+    def _(_swap: Any, model: Any, *_args: Any, **_kwargs: Any) -> Any:
+        progress.skipped_hub_kernels = True
+        return model
 
 
 def _steer_trainer(callbacks: Any, progress: Progress) -> None:

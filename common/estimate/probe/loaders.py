@@ -5,21 +5,24 @@ order, because each record leaves the allocator's cache larger. Then it ends, an
 on to its evaluation.
 """
 
+import math
 import random
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind
 
 from .hooks import around
-from .progress import Progress, tensors_within
+from .progress import Progress
 from .protocol import MIN_STEPS, Gap
 from .reporting import orders
 
 # A pass that is cheaper than this is run whole.
-_MIN_KERNELS = 10_000
+_CHEAP_KERNELS = 10_000
+_CHEAP_S = 2
 _MAX_RECORDS = 12
 _MAX_LISTED_BATCHES = 100_000
 _SHARE_OF_TIME_LIMIT = 0.05
@@ -42,7 +45,11 @@ def install(progress: Progress) -> None:
         create(loader, *args, **kwargs)
         # Workers would only cost the login node memory, and there is nothing to pin for.
         vars(loader).update(
-            num_workers=0, pin_memory=False, persistent_workers=False, prefetch_factor=None, timeout=0
+            num_workers=0,
+            pin_memory=False,
+            persistent_workers=False,
+            prefetch_factor=None,
+            timeout=0,
         )
         datasets.append(loader.dataset)
         progress.loader_gaps.setdefault(id(loader.dataset), Gap.UNREAD_LOADER)
@@ -70,7 +77,7 @@ class _Pass:
 def _shortened(progress: Progress, loader: Any, iterate: Any) -> Iterator[Any]:
     key = id(loader.dataset)
     steps, forwards, backwards = progress.steps, progress.forwards, progress.backwards
-    kernels = len(progress.ledger.kernels)
+    kernels, started_at = len(progress.ledger.kernels), time.monotonic()
 
     def beats() -> int:
         is_training = progress.backwards > backwards
@@ -91,8 +98,12 @@ def _shortened(progress: Progress, loader: Any, iterate: Any) -> Iterator[Any]:
         for batch in batches:
             largest = max(largest, _size(batch))
             yield batch
-            is_long = len(progress.ledger.kernels) - kernels > _MIN_KERNELS
-            if is_long and beats() > MIN_STEPS and progress.steps - steps not in range(1, orders().min_steps):
+            is_long = (
+                len(progress.ledger.kernels) - kernels > _CHEAP_KERNELS
+                or time.monotonic() - started_at > _CHEAP_S
+            )
+            wants_more = steps < progress.steps < orders().min_steps
+            if is_long and beats() > MIN_STEPS and not wants_more:
                 break
         else:
             batches = None
@@ -118,27 +129,35 @@ def _shortened(progress: Progress, loader: Any, iterate: Any) -> Iterator[Any]:
 
 def _would_pile_up(progress: Progress, loader: Any) -> bool:
     """Whether the batches keep something on the GPU, as Trainer keeps predictions."""
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    piled_bytes = progress.growth_bytes * (_MAX_LISTED_BATCHES if is_stream else len(loader))
-    return piled_bytes > _NEGLIGIBLE_GROWTH * progress.ledger.peak_bytes
+    return progress.growth_bytes * _length(loader) > _NEGLIGIBLE_GROWTH * progress.ledger.peak_bytes
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except TypeError:  # A stream.
+        return _MAX_LISTED_BATCHES
 
 
 def _survey(loader: Any, iterate: Any) -> tuple[list[Sighting], bool]:
     """The batches that are larger than all before them, and whether the largest is among them."""
-    deadline = time.monotonic() + _SHARE_OF_TIME_LIMIT * orders().time_limit_s
+    started_at, budget_s = time.monotonic(), _SHARE_OF_TIME_LIMIT * orders().time_limit_s
     records: list[Sighting] = []
-    sizes: list[int] = []
+    sizes: Counter[int] = Counter()
     for position, batch in _all_batches(loader, iterate):
         size = _size(batch)
-        sizes.append(size)
+        sizes[size] += 1
         if not any(r.position < position and r.size >= size for r in records):
             records = [r for r in records if r.position < position or r.size > size]
             records = sorted([*records, Sighting(position, size, batch)])
             if len(records) > _MAX_RECORDS:
                 del records[1 + position % (_MAX_RECORDS - 1)]
-        if time.monotonic() > deadline or len(sizes) == _MAX_LISTED_BATCHES:
-            # The last batch of a pass may be short.
-            return records, sizes.count(max(sizes)) >= max(_ENOUGH_ALIKE, len(sizes) - 1)
+        spent_s, seen = time.monotonic() - started_at, sizes.total()
+        # The last batch of a pass may be short.
+        are_alike = sizes[records[-1].size] >= max(_ENOUGH_ALIKE, seen - 1)
+        is_hopeless = spent_s > 1 and spent_s / seen * _length(loader) > budget_s
+        if spent_s > budget_s or seen == _MAX_LISTED_BATCHES or (are_alike and is_hopeless):
+            return records, are_alike
     return records, bool(records)
 
 
@@ -148,7 +167,11 @@ def _all_batches(loader: Any, iterate: Any) -> Iterator[tuple[int, Any]]:
         yield from enumerate(iterate(loader))
         return
     fetcher = _DatasetKind.create_fetcher(
-        _DatasetKind.Map, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+        _DatasetKind.Map,
+        loader.dataset,
+        loader._auto_collation,
+        loader.collate_fn,
+        loader.drop_last,
     )
     listed = list(enumerate(islice(loader._index_sampler, _MAX_LISTED_BATCHES)))
     random.Random(0).shuffle(listed)
@@ -157,5 +180,15 @@ def _all_batches(loader: Any, iterate: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _size(batch: Any) -> int:
-    """In elements, or in characters for text that the loop will tokenize."""
-    return sum(tensor.numel() for tensor in tensors_within(batch))
+    """In elements; and by the longest, for text that the loop will tokenize and pad itself."""
+    if isinstance(batch, Mapping):
+        return sum(map(_size, batch.values()))
+    if isinstance(batch, (list, tuple)):
+        sizes = [_size(item) for item in batch]
+        is_text = bool(batch) and isinstance(batch[0], str)
+        return len(sizes) * max(sizes) if is_text else sum(sizes)
+    if isinstance(batch, str):
+        return len(batch)
+    if hasattr(batch, "shape"):
+        return int(math.prod(batch.shape))
+    return _size(vars(batch)) if hasattr(batch, "__dict__") else 1

@@ -1,7 +1,8 @@
 """Runs PyTorch's operators on tensors without data, and books what a GPU would have done."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache
@@ -21,6 +22,11 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 _META = Place.META.value
 _HOPPER_BLAS_WORKSPACE_BYTES = 32 * 2**20
+_MAX_HOST_BYTES = 256 * 2**20
+_FACTORIES = {
+    aten.empty.memory_format, aten.zeros.default, aten.ones.default, aten.rand.default,
+    aten.randn.default,
+}  # fmt: skip
 
 ROUTING = (
     "the shapes of its tensors depend on computed values, as in expert routing, "
@@ -82,7 +88,9 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         finally:
             self._targets.pop(threading.get_ident(), None)
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         with torch._C.DisableTorchFunction():
             return self._run(operator, args, kwargs or {})
 
@@ -94,6 +102,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         inputs = _tensors_in((*args, *kwargs.values()))
         blocks = [block for tensor in inputs if tensor.is_meta and (block := block_of(tensor))]
         place = self._place(inputs, blocks, kwargs.get("device"))
+        if place is None and _is_too_large_for_the_host(operator, args, kwargs):
+            place, kwargs = Place.HOST, {**kwargs, "device": _META}
         if place is None:
             if blocks and operator.overloadpacket not in values.IGNORES_CONTENTS:
                 return values.run_on_host(operator, args, kwargs, self.read)
@@ -138,7 +148,13 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         return Place.GPU if device is not None and not any(t.is_meta for t in inputs) else None
 
     def _create(
-        self, operator: Any, args: Any, kwargs: Any, inputs: list[Any], blocks: list[Block], place: Place
+        self,
+        operator: Any,
+        args: Any,
+        kwargs: Any,
+        inputs: list[Any],
+        blocks: list[Block],
+        place: Place,
     ) -> Any:
         key = (operator, _signature(args), _signature(kwargs.items()), torch.get_default_dtype())
         plan = self._plans.get(key) or self._plans.setdefault(key, _plan(operator, args, kwargs))
@@ -163,7 +179,9 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             self._values.judge(operator, args, kwargs, block)
         return result
 
-    def _change(self, operator: Any, args: Any, kwargs: Any, inputs: list[Any], place: Place) -> Any:
+    def _change(
+        self, operator: Any, args: Any, kwargs: Any, inputs: list[Any], place: Place
+    ) -> Any:
         changed = _tensors_in(args[:1])
         if not any(tensor.is_meta for tensor in changed):
             values.run_on_host(operator, args, kwargs, self.read)
@@ -177,7 +195,9 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             self._launch(Plan(None, costs.kernel_of(operator, args, inputs, changed), []), False)
         return args[0] if operator._schema.returns else None
 
-    def _resize(self, operator: Any, args: Any, kwargs: Any, inputs: list[Any], place: Place) -> Any:
+    def _resize(
+        self, operator: Any, args: Any, kwargs: Any, inputs: list[Any], place: Place
+    ) -> Any:
         result = operator(*args, **kwargs)
         outputs = _tensors_in((result,))
         for output in outputs:
@@ -251,10 +271,17 @@ def _reason_to_refuse(operator: Any) -> str | None:
     return _UNFOLLOWED.get(operator.overloadpacket.__name__)
 
 
+def _is_too_large_for_the_host(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Such as an embedding table, or a made-up data set."""
+    if operator not in _FACTORIES or kwargs.get("device") != Place.HOST.value:
+        return False
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    return bool(dtype.is_floating_point and math.prod(args[0]) * dtype.itemsize > _MAX_HOST_BYTES)
+
+
 def _plan(operator: Any, args: Any, kwargs: Any) -> Plan:
     # A single number on the host counts for less than a tensor when types are promoted.
-    to_meta: Callable[[Any], Any] = lambda tensor: tensor.to(_META) if tensor.dim() else tensor  # noqa: E731
-    args, kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
+    args, kwargs = tree_map_only(Tensor, lambda t: t.to(_META) if t.dim() else t, (args, kwargs))
     try:
         result = operator(*args, **kwargs)
     except NotImplementedError:

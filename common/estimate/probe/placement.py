@@ -58,7 +58,9 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
             torch._has_compatible_shallow_copy_type: lambda *_: True,
         }
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if answer := _ANSWERS.get(function):
             return answer(place_of(args[0])) if args[0].is_meta else function(*args)
@@ -74,6 +76,8 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         if device is None and default_device.CURRENT_DEVICE is not None:
             if function in default_device._device_constructors():
                 device = default_device.CURRENT_DEVICE
+        if function in _FROM_DATA and args and isinstance(args[0], (list, tuple)):
+            args = (self._numbers(args[0]), *args[1:])
         if device is None:
             return function(*args, **kwargs)
         if function in _FROM_DATA:
@@ -132,14 +136,24 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         place = place_of(like) if device is None else place_named(device)
         return self._from_data(torch.tensor, place, data, **{"dtype": like.dtype, **kwargs})
 
-    def _from_data(self, function: Any, place: Place, data: Any, **kwargs: Any) -> Any:
+    def _numbers(self, items: Any) -> Any:
+        """PyTorch reads a list such as [loss, accuracy] in a way that no mode sees."""
+        if not items or not isinstance(items[0], Tensor):
+            return items
+        return [self._contents(item) if isinstance(item, Tensor) else item for item in items]
+
+    def _from_data(
+        self, function: Any, place: Place, data: Any, dtype: Any = None, **kwargs: Any
+    ) -> Any:
         requires_grad = kwargs.pop("requires_grad", False)
         if isinstance(data, Tensor):
             is_copy = function is torch.tensor
             source = data.detach() if is_copy else data
-            tensor = self._to(source, place.value, kwargs.get("dtype"), copy=is_copy)
+            tensor = self._to(source, place.value, dtype, copy=is_copy)
         else:
-            tensor = self._to(function(data, **{**kwargs, "device": "cpu"}), place.value)
+            tensor = self._to(
+                function(data, dtype=dtype, **{**kwargs, "device": "cpu"}), place.value
+            )
         return tensor.requires_grad_() if requires_grad else tensor
 
     def _set_data(self, tensor: Any, data: Any) -> None:
@@ -155,7 +169,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
             return self._operators.read(tensor)
 
     def _describe(self, tensor: Any, **kwargs: Any) -> str:
-        return repr(self._contents(tensor)) if block_of(tensor) else tensor.__repr__(**kwargs)  # type: ignore[no-any-return]
+        return str((self._contents(tensor) if block_of(tensor) else tensor).__repr__(**kwargs))
 
 
 def _with_named_device(args: Any, kwargs: dict[str, Any]) -> Any:
@@ -170,7 +184,7 @@ def _address(tensor: Any) -> int:
     if not block_of(tensor):
         return int(tensor.data_ptr())
     offset = tensor.storage_offset() * tensor.element_size()
-    return int((tensor.untyped_storage()._cdata << 12) + offset)
+    return int((tensor.untyped_storage()._cdata << 40) + offset)
 
 
 def _forgotten(tensor: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 import weakref
 from collections import Counter, defaultdict, deque
@@ -18,9 +19,10 @@ from .protocol import MIN_STEPS, Gap, Role
 from .reporting import orders, refuse, report, stop
 from .values import Values
 
-# How many kernels to follow after the last new thing, with and without gaps left to close.
-_PATIENCE_WITH_GAPS = 60_000
-_PATIENCE = 10_000
+# How long to follow after the last new thing, with and without gaps left to close.
+_PATIENCE_WITH_GAPS_KERNELS = 50_000
+_PATIENCE_KERNELS = 10_000
+_PATIENCE_S = 3
 _NOTABLE_RISE = 1.01
 _NOTABLE_GROWTH_BYTES = 64 * 1024
 # The rest of the time limit is left for the step in hand and for the report.
@@ -58,6 +60,7 @@ class Progress:
         self.loader_gaps: dict[int, Gap | None] = {}
         self.loader_batch_size: int | None = None
         self.growth_bytes = 0
+        self.skipped_hub_kernels = False
         self._values = contents
         self._depth = 0
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -65,10 +68,11 @@ class Progress:
         self._forwards: dict[int, Rhythm] = defaultdict(Rhythm)
         self._weight_counts: dict[int, int] = {}
         self._input_shapes: Any = None
-        self._shapes_seen: dict[tuple[int, bool], set[Any]] = defaultdict(set)
+        self._first_shapes: dict[tuple[int, bool], Any] = {}
+        self._shapes_vary = False
         self._chose_in_forward = False
         self._chose_between_forwards = False
-        self._news_at = 0
+        self._news_kernels, self._news_at = 0, time.monotonic()
         self._notable_peak = 0
         self._allocations_at_fork = 1
 
@@ -89,7 +93,7 @@ class Progress:
         def _(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not self._depth and not in_backward():
                 with torch._C.DisableTorchFunction():
-                    self._forward_started(module, tensors_within((args, kwargs)))
+                    self._forward_started(module, _tensors_within((args, kwargs)))
             self._depth += 1
             try:
                 return call(module, *args, **kwargs)
@@ -106,7 +110,7 @@ class Progress:
         os.register_at_fork(after_in_child=self._forked)
 
     def note_news(self) -> None:
-        self._news_at = len(self.ledger.kernels)
+        self._news_kernels, self._news_at = len(self.ledger.kernels), time.monotonic()
 
     def note_invented_choice(self) -> None:
         self._chose_in_forward |= self.in_forward
@@ -135,8 +139,12 @@ class Progress:
             if not weights:
                 return
         self._input_shapes = tuple(tensor.shape for tensor in inputs)
-        shapes_seen = self._shapes_seen[id(module), module.training]
-        shapes_seen.add(tuple(shape[1:] for shape in self._input_shapes))
+        first = self._first_shapes.setdefault((id(module), module.training), self._input_shapes)
+        # A batch that is only shorter, as the last of a pass may be, fits where the first did.
+        self._shapes_vary |= any(
+            now[1:] != then[1:] or now > then
+            for now, then in zip(self._input_shapes, first, strict=False)
+        )
         if self.ledger.batch_size is None and inputs and inputs[0].dim():
             from_loader = self.loader_batch_size in inputs[0].shape[:2]
             self.ledger.batch_size = self.loader_batch_size if from_loader else len(inputs[0])
@@ -179,19 +187,22 @@ class Progress:
         if done < MIN_STEPS:
             return
         is_late = time.time() - orders().started_at > _SHARE_OF_TIME_LIMIT * orders().time_limit_s
-        patience = _PATIENCE_WITH_GAPS if self._gaps(ended=False) else _PATIENCE
-        is_quiet = len(ledger.kernels) - self._news_at > patience and not self.passes_under_way
-        if is_late or (is_quiet and done >= orders().min_steps):
+        if is_late or (done >= orders().min_steps and self._is_quiet()):
             stop(self._outcome(ended=False))
 
-    def _shapes_vary(self) -> bool:
-        return any(len(shapes) > 1 for shapes in self._shapes_seen.values())
+    def _is_quiet(self) -> bool:
+        kernels = len(self.ledger.kernels) - self._news_kernels
+        if self.passes_under_way:
+            return False
+        if self._gaps(ended=False):
+            return kernels > _PATIENCE_WITH_GAPS_KERNELS
+        return kernels > _PATIENCE_KERNELS or time.monotonic() - self._news_at > _PATIENCE_S
 
     def _gaps(self, ended: bool) -> set[Gap]:
         gaps = set()
         # A loop that decodes until it draws an end token stops where the invented values say.
         decodes = self._chose_between_forwards and not self.steps and not self.loader_gaps
-        if self._chose_in_forward or (decodes and self._shapes_vary()):
+        if self._chose_in_forward or (decodes and self._shapes_vary):
             gaps.add(Gap.INVENTED_BRANCH)
         if ended and not self.was_shortened:
             return gaps
@@ -211,7 +222,9 @@ class Progress:
             first_forward = min((r.positions[0] for r in self._forwards.values()), default=0)
             marks = marks if len(marks) > 1 else [first_forward, *marks]
         elif self._forwards:
-            marks = self._forwards[max(self._forwards, key=self._weight_counts.__getitem__)].positions
+            marks = self._forwards[
+                max(self._forwards, key=self._weight_counts.__getitem__)
+            ].positions
             marks = marks if len(marks) > 1 else [*marks, len(kernels)]
         else:
             return []
@@ -221,7 +234,10 @@ class Progress:
 
     def _outcome(self, ended: bool) -> dict[str, Any]:
         ledger = self.ledger
+        # A shell around the program may hide its exit status.
+        error = getattr(sys, "last_value", None)
         return {
+            "failure": f"{type(error).__name__}: {error}" if error else None,
             "torch_version": torch.__version__,
             "sizes": list(ledger.sizes),
             "roles": list(ledger.roles),
@@ -232,22 +248,23 @@ class Progress:
             "batch_size": ledger.batch_size,
             "ended": ended,
             "was_shortened": self.was_shortened,
-            "shapes_vary": self._shapes_vary(),
+            "shapes_vary": self._shapes_vary,
             "invented_values": self._values.invented_count > 0,
             "tunes_convolutions": torch.backends.cudnn.benchmark,
+            "skipped_hub_kernels": self.skipped_hub_kernels,
             "allocator_settings": os.environ.get("PYTORCH_CUDA_ALLOC_CONF")
             or os.environ.get("PYTORCH_ALLOC_CONF", ""),
             "gaps": [gap.value for gap in Gap if gap in self._gaps(ended)],
         }
 
 
-def tensors_within(value: Any) -> list[Any]:
+def _tensors_within(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_within(item)]
+        return [tensor for item in value for tensor in _tensors_within(item)]
     return []
 
 
