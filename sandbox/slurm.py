@@ -109,7 +109,11 @@ class SlurmCluster:
                 row["End"].isdigit() for row in self.attempts(",".join(job_ids), "End")
             )
 
-        wait_for(f"jobs {', '.join(job_ids)} to end", ended, timeout_s, every_s=0.25)
+        try:
+            wait_for(f"jobs {', '.join(job_ids)} to end", ended, timeout_s, every_s=0.25)
+        except TimeoutError as error:
+            error.add_note(str(self.queue("JobArrayID", "State", "Reason", "Dependency")))
+            raise
 
     def cancel_all(self) -> None:
         for user in (*USERS, "root"):

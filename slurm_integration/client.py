@@ -26,7 +26,7 @@ Row = Mapping[str, str]
 _QUEUE_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "UserName", "Account", "Partition", "QOS"),
     *("Reservation", "Name", "State", "Reason", "BatchFlag", "Requeue", "PriorityLong"),
-    *("SubmitTime", "EligibleTime", "StartTime", "EndTime", "TimeLimit", "NodeList"),
+    *("SubmitTime", "StartTime", "EndTime", "TimeLimit", "NodeList"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "admin_comment"),
 )
 _JOBS_PER_COMMAND = 500
@@ -51,7 +51,6 @@ class JobRecord:
     requeueable: bool = False
     priority: int | None = None
     submitted_at: int
-    eligible_at: int | None = None
     started_at: int | None = None  # of a pending job, only an estimate
     ended_at: int | None = None  # of a running job, when its time is up
     time_limit_s: int | None = None
@@ -187,7 +186,6 @@ def parse_queue_row(row: Row) -> JobRecord:
         requeueable=row["Requeue"] == "1",
         priority=int(row["PriorityLong"]),
         submitted_at=int(row["SubmitTime"]),
-        eligible_at=time_of(row["EligibleTime"]),
         started_at=time_of(row["StartTime"]),
         ended_at=time_of(row["EndTime"]),
         time_limit_s=parse_duration_s(row["TimeLimit"]),

@@ -111,7 +111,7 @@ class SlurmJobFinder:
         attempts = []
         for job_id in job_ids:
             with contextlib.suppress(FileNotFoundError):
-                attempts.append((job_id, self._note(job_id).stat().st_ino))
+                attempts.append((job_id, self._note(job_id).stat().st_mtime_ns))
         self._shares = {key: self._shares[key] for key in attempts if key in self._shares}
         new = {job_id: note for job_id, note in attempts if (job_id, note) not in self._shares}
         if new and time.monotonic() >= self._ask_after_s:

@@ -81,7 +81,6 @@ def _record(job: Any) -> JobRecord:
         requeueable=job.is_requeueable,
         priority=job.priority,
         submitted_at=job.submit_time,
-        eligible_at=job.eligible_time,
         started_at=job.start_time,
         ended_at=job.end_time,
         time_limit_s=job.time_limit and job.time_limit * 60,

@@ -90,6 +90,8 @@ def expand(pattern: str, job: JobRecord, row: Row, host: str) -> str:
     if not pattern.startswith(folder) and pattern.startswith("/"):
         folder = ""
     pattern = pattern.removeprefix(folder)
+    if job.array_id and pattern == f"slurm-{job.id}.out":  # as 22.05 misprints the default
+        pattern = "slurm-%A_%a.out"
     if "\\" in pattern:
         return folder + pattern.replace("\\", "")
     task = int(job.tasks or _NO_TASK)

@@ -4,7 +4,6 @@ import logging
 import time
 from dataclasses import replace
 
-from gputrim.slurm_integration.accounting import site_factors
 from gputrim.slurm_integration.client import JobRecord, SlurmClient
 from gputrim.slurm_integration.formats import parse_duration_s
 from gputrim.slurm_integration.marker import Cause, Miss, Stage, write_marker
@@ -74,9 +73,9 @@ def restore(client: SlurmClient, job: JobRecord, cause: Cause) -> None:
 
 def resume(client: SlurmClient, job: JobRecord) -> None:
     """For a requeued job that has stopped completing. `job` is the attempt that went wrong."""
+    _keep_place(client, job)
     # Any sooner, and the node would refuse it as the attempt that it has just ended.
     client.update([job], {"StartTime": "now+2"})
-    client.update([job], _former_place(client, job))
     mend_dependants(client, [job.label], [job.array_id] if job.array_id else [])
 
 
@@ -92,12 +91,29 @@ def rerun_late(client: SlurmClient, job: JobRecord) -> bool:
     return cause is not None
 
 
-def _former_place(client: SlurmClient, job: JobRecord) -> dict[str, str]:
-    """Requeueing resets a job's age. It gets that priority back, and a point to win ties."""
+def _keep_place(client: SlurmClient, attempt: JobRecord) -> None:
+    """Requeueing resets a job's age, so its priority is made up to what it would be by now.
+
+    That is what it started with, plus what waiting would have added since. It also goes ahead of
+    its owner's other jobs, and gets one point to win ties. As a SiteFactor, it goes on ageing.
+    """
     settings = parse_config(client.commands.run("scontrol", "show", "config"))
     if settings["PriorityType"] != "priority/multifactor":
-        return {"Priority": str(job.priority)}
-    age_s = time.time() - (job.eligible_at or job.submitted_at)
-    full_age_s = parse_duration_s(settings["PriorityMaxAge"]) or age_s
-    earned = round(int(settings["PriorityWeightAge"]) * min(age_s / full_age_s, 1))
-    return {"SiteFactor": str(site_factors(client.commands).get(job.id, 0) + earned + 1)}
+        client.update([attempt], {"Priority": str(attempt.priority)})
+        return
+    client.update([attempt], {"SiteFactor": "0"})
+    priorities = {
+        job.id: job.priority or 0
+        for job in client.queue()
+        if job.state == "PENDING" and _queue_of(job) == _queue_of(attempt)
+    }
+    ran_s = time.time() - (attempt.started_at or 0)
+    full_age_s = parse_duration_s(settings["PriorityMaxAge"]) or ran_s
+    aged = round(int(settings["PriorityWeightAge"]) * min(ran_s / full_age_s, 1))
+    due = max([(attempt.priority or 0) + aged, *priorities.values()]) + 1
+    if bare := priorities.get(attempt.id):
+        client.update([attempt], {"SiteFactor": str(due - bare)})
+
+
+def _queue_of(job: JobRecord) -> tuple[str, ...]:
+    return job.user, job.account, job.qos

@@ -12,7 +12,7 @@ LAYOUTS = {
     "v1 by node": "5:devices:/slurm_gpu_01/uid_5/job_41/step_batch/task_0",
     "v2": "0::/system.slice/slurmstepd.scope/job_41/step_0/user/task_0",
     "v2 by node": "0::/system.slice/gpu_01_slurmstepd.scope/job_41/step_extern/user/task_special",
-    "v2 in a pod": "0::/kubepods.slice/pod1/system.slice/slurmstepd.scope/job_41/step_0/user/task_0",
+    "v2 in a pod": "0::/kubepods/pod1/system.slice/slurmstepd.scope/job_41/step_0/user/task_0",
     "26.05": "0::/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0",
     "no cgroups": "0::/system.slice/slurmd.service",
 }

@@ -18,7 +18,7 @@ def job(**fields):
     one = Fields(count=1)
     tres = Fields(cpu=one, mem=Fields(count=64000.0), node=one, gres={"gpu": one, "gpu:t4": one})
     unset = "array_id array_task_id array_tasks_waiting account partition qos reservation name"
-    unset += " eligible_time start_time end_time allocated_nodes allocated_tres admin_comment"
+    unset += " start_time end_time allocated_nodes allocated_tres admin_comment"
     usual = {"id": 12, "user_name": "alice", "state": "PENDING", "state_reason": "Priority"}
     usual |= {"is_batch_job": True, "is_requeueable": True, "priority": 5, "submit_time": 100}
     usual |= {"time_limit": 90, "requested_tres": tres, "gres_per_node": {"gres/gpu:t4": 1}}
