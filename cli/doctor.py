@@ -12,6 +12,7 @@ from gputrim.common.errors import GputrimError
 from gputrim.common.findings import Finding, Verdict
 from gputrim.common.report.text import printable
 from gputrim.common.service.checkup import ask_service, check_service
+from gputrim.ray_integration.doctor import check_ray
 from gputrim.slurm_integration.doctor.examine import examine
 from gputrim.slurm_integration.install import find_site
 
@@ -26,7 +27,9 @@ def command(config_file: ConfigOption = None, as_json: JsonOption = False) -> No
     config = load_config(config_file)
     seen = ask_service(config)
     findings = list(check_service(config, seen))
-    if config.scheduler == "slurm":
+    if config.scheduler == "ray":
+        findings.append(check_ray())
+    else:
         try:
             findings += examine(find_site(config, config_path(config_file)), config, seen)
         except GputrimError as error:

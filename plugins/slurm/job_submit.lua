@@ -17,10 +17,10 @@ local OTHER_FIELDS = {
     "het_job_offset", "requeue", "shared", "time_limit", "min_nodes", "max_nodes",
     "num_tasks", "ntasks_per_node", "sockets_per_node", "ntasks_per_tres", "cpus_per_task",
     "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "cpus_per_tres",
-    "mem_per_tres", "tres_bind", "tres_freq", "bitflags", "script",
+    "mem_per_tres", "tres_bind", "tres_freq", "script",
 }
 local NUMBERS = { time_limit = true, min_nodes = true, max_nodes = true, min_cpus = true,
-    pn_min_cpus = true, cpus_per_task = true, min_mem_per_node = true, bitflags = true }
+    pn_min_cpus = true, cpus_per_task = true, min_mem_per_node = true }
 
 local has_socket, socket = pcall(require, "socket")
 local has_unix, unix = pcall(require, "socket.unix")
@@ -101,6 +101,7 @@ local function describe(job)
     for index = 0, argv and job.argc - 1 or -1 do add("argv " .. index, argv[index]) end
     if script and bytes <= MAX_REQUEST_BYTES then
         local environment, seen = job.environment, {}
+        add("overcommit", environment.SLURM_OVERCOMMIT) -- the request does not show it
         for name in script:gmatch("%${?([%a_][%w_]*)") do
             if not seen[name] then add("env " .. name, environment[name]) end
             seen[name] = true

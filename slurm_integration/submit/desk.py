@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from gputrim.common.config.root import Config
 from gputrim.common.decide.rightsize import Terms, notice, rightsize
 from gputrim.common.decide.supply import Supply
+from gputrim.common.decide.time_limit import time_limit_notice
 from gputrim.common.identity import identify
 from gputrim.common.records.decisions import Action, Decision, Mode
 from gputrim.common.records.forecasts import Forecast
@@ -65,7 +66,8 @@ class Desk:
             + (request.jobs_at_once - 1) * job.requested.gpus,
             draw=draw_for(ticket),
         )
-        decision = self._decide(job, setting, terms, view, now)
+        forecast = self._forecast_for(job)
+        decision = self._decide(job, forecast, setting, terms, view, now)
 
         given = decision.resources if decision.mode is Mode.ENFORCE else None
         if given and decision.action is Action.TRIM:
@@ -76,16 +78,32 @@ class Desk:
                 None if barred or directives.gpu_memory_mib else shareable_later(setting, ticket)
             )
             edits = {"marker": str(later or Marker(stage=Stage.SEEN, ticket=ticket))}
-        if directives.problem and decision.mode is not Mode.OBSERVE:
-            edits["notice"] = f"gputrim: left as asked; check #GPUTRIM: {directives.problem}."
-        elif line := notice(decision):
+        if line := self._notice(decision, forecast, directives):
             edits["notice"] = line
         gpus = (given or job.requested).gpus * request.jobs_at_once
         self._unseen.add(now, job.partition, gpus)
         return Answer(edits, decision)
 
-    def _decide(self, job: Job, setting: Setting, terms: Terms, view: View, now: float) -> Decision:
-        forecast = self._forecast_for(job)
+    def _notice(
+        self, decision: Decision, forecast: Forecast | None, said: Directives
+    ) -> str | None:
+        job, config = decision.job, self._config
+        if said.problem and decision.mode is not Mode.OBSERVE:
+            return f"gputrim: left as asked; check #GPUTRIM: {said.problem}."
+        if line := notice(decision):
+            return line
+        quiet = said.off or config.mode_for(config.priority, job) is Mode.OBSERVE
+        return None if quiet else time_limit_notice(job, forecast)
+
+    def _decide(
+        self,
+        job: Job,
+        forecast: Forecast | None,
+        setting: Setting,
+        terms: Terms,
+        view: View,
+        now: float,
+    ) -> Decision:
         if job.user in view.rerunning_users:
             terms = replace(terms, cannot_change=terms.cannot_change or RERUN_IN_FLIGHT)
         if not view.can_store:

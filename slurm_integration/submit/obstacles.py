@@ -127,7 +127,9 @@ def _against_place(setting: Setting) -> str | None:
     if any(limit.tres.get("gres/gpu", asked.gpus) < asked.gpus for limit in per_job):
         return "it asks for more GPUs than its limits allow"
     if setting.pinned_cpus and (
-        setting.pinned_cpus % request.tasks or (request.number("pn_min_cpus") or 1) > request.tasks
+        setting.pinned_cpus % request.tasks
+        or request.text("overcommit")
+        or (request.number("pn_min_cpus") or 1) > request.tasks
     ):
         return "its CPUs could not be kept exactly; --cpus-per-task would settle them"
     per_cpu_mib = (setting.pinned_memory_mib or 0) / (asked.cpus or 1)

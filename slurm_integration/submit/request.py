@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from gputrim.slurm_integration.gres import Gres, parse_gres
@@ -28,7 +29,7 @@ class Ask(NamedTuple):
     gres: Gres
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     fields: Fields
     asks: tuple[Ask, ...]  # for GPUs or shards
@@ -61,7 +62,7 @@ class Request:
     def is_batch(self) -> bool:
         return "script" in self.fields
 
-    @property
+    @cached_property
     def argv(self) -> list[str]:
         """A script's arguments, or an `srun` command."""
         words = [value for name, value in self.fields.items() if name.startswith("argv ")]
@@ -77,7 +78,7 @@ class Request:
         minutes = self.number("time_limit")
         return minutes * 60 if minutes and minutes != _UNLIMITED else None
 
-    @property
+    @cached_property
     def nodes(self) -> int:
         """At least."""
         tasks, per_node = self.number("num_tasks") or 1, self.number("ntasks_per_node")
@@ -87,11 +88,11 @@ class Request:
     def names_tasks(self) -> bool:
         return bool(self.number("num_tasks") or self.number("ntasks_per_node"))
 
-    @property
+    @cached_property
     def tasks(self) -> int:
         return self.number("num_tasks") or self.nodes * (self.number("ntasks_per_node") or 1)
 
-    @property
+    @cached_property
     def count(self) -> int:
         """GPUs, or shards, in all. Where the fields overlap, the largest demand holds."""
         times = {
@@ -102,7 +103,7 @@ class Request:
         }
         return max(sum(g.amount for p, g in self.asks if p is per) * times[per] for per in Per)
 
-    @property
+    @cached_property
     def jobs_at_once(self) -> int:
         """How many of an array's tasks may run together."""
         ranges, _, throttle = self.text("array_inx").partition("%")

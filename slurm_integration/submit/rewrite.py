@@ -9,8 +9,6 @@ from gputrim.slurm_integration.marker import Marker, Stage
 from gputrim.slurm_integration.submit.request import Per
 from gputrim.slurm_integration.submit.setting import SHARD_MIB, Setting
 
-_JOB_CPUS_SET = 1 << 15
-
 
 def trim_edits(setting: Setting, given: Resources, ticket: str) -> dict[str, str]:
     """Whatever the form, the result is a list of GRES for one node."""
@@ -25,11 +23,12 @@ def trim_edits(setting: Setting, given: Resources, ticket: str) -> dict[str, str
         edits |= {"min_nodes": "1", "max_nodes": "1"}
     loses_gpus = given.is_share or given.gpus < request.count
     if loses_gpus and (cpus := setting.pinned_cpus):
-        # Without the flag DefCpuPerGPU still applies, and a job that needs more waits for ever.
-        flags = int(request.text("bitflags") or 0) | _JOB_CPUS_SET
-        edits |= {"cpus_per_tres": "", "min_cpus": str(cpus), "bitflags": str(flags)}
+        # CPUs per task must be set, or DefCpuPerGPU still applies and may leave the job waiting
+        # for ever. Set here, they reach neither the job's environment nor its steps.
         per_task = _cpus_per_task(setting)
-        edits |= {"cpus_per_task": str(per_task)} if per_task else {"pn_min_cpus": str(cpus)}
+        edits |= {"cpus_per_tres": "", "min_cpus": str(cpus), "cpus_per_task": str(per_task or 1)}
+        if per_task is None:
+            edits["pn_min_cpus"] = str(cpus)
     if loses_gpus and (memory_mib := setting.pinned_memory_mib):
         edits |= {"mem_per_tres": "", "min_mem_per_node": str(memory_mib)}
     if marker.time_limit_min is not None:

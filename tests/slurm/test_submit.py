@@ -1,5 +1,7 @@
 """From `sbatch` to a trimmed job and back, on real Slurm."""
 
+import csv
+import gzip
 import json
 import re
 import sys
@@ -11,6 +13,7 @@ from gputrim.sandbox.slurm_conf import ClusterSpec, NodeSpec
 from gputrim.sandbox.waiting import wait_for
 from gputrim.slurm_integration.formats import parse_tres
 from gputrim.slurm_integration.marker import Stage, read_marker
+from support.shared import shared_file
 
 WEIGHTS = 'TRESBillingWeights="CPU=1,GRES/gpu=80,GRES/shard=1"'
 SPEC = ClusterSpec(
@@ -104,7 +107,7 @@ def ready(cluster, site):
 
 
 def check_trim_and_rerun(cluster, forms, script, arguments):
-    """Each form runs trimmed, is rerun, and runs as an opted-out twin. Returns what it was given."""
+    """Each form runs trimmed, is rerun, and runs as an opted-out twin. Returns the trims."""
     twin = cluster.work / "twin.sh"
     twin.write_text(f"#!/bin/sh\n#GPUTRIM off\n{STEP}")
     jobs = [submit(cluster, f"-H {form}", script, *arguments(form)) for form in forms]
@@ -199,6 +202,29 @@ def test_what_cannot_be_rewritten_is_left_with_advice_and_a_reason(ready, option
     rows = ready.queue("tres-alloc", "admin_comment", jobs=job_id)
     assert all(parse_tres(row["tres-alloc"]).shards == 0 for row in rows)
     assert {read_marker(row["admin_comment"]).stage for row in rows} == {Stage.SEEN}
+
+
+def test_no_published_spelling_is_refused_or_loses_cpus_or_memory_for_being_trimmed(ready):
+    with gzip.open(shared_file("data/sacct/sbatch_option_spellings.csv.gz"), "rt") as file:
+        options = sorted({row["option"] for row in csv.DictReader(file)})
+    for number, option in enumerate(options):
+        gpu = "" if re.match("--(gres|gpus)", option) else "#SBATCH --gres=gpu:1"
+        for side, directive in (("ours", "gpu-memory=6G"), ("stock", "off")):
+            lines = f"#SBATCH -J {number}-{side}\n{gpu}\n#SBATCH {option}\n#GPUTRIM {directive}"
+            ready.write_script(f"spelling-{number}-{side}.sh", f"{lines}\ntrue")
+
+    ready.run("sh", "-c", "for s in spelling-*; do sbatch -H $s; done; true", user="alice")
+
+    rows = {row["Name"]: row for row in ready.queue("Name", "tres-alloc", "admin_comment")}
+    trimmed = 0
+    for number, option in enumerate(options):
+        ours, stock = rows.get(f"{number}-ours"), rows.get(f"{number}-stock")
+        assert (ours is None) == (stock is None), option
+        if ours and "gres/" in stock["tres-alloc"]:
+            assert host_side(ours["tres-alloc"]) == host_side(stock["tres-alloc"]), option
+            trimmed += read_marker(ours["admin_comment"]).stage is Stage.TRIMMED
+    assert trimmed > len(options) / 2
+    assert "passed unchanged" not in ready.log("service").read_text()
 
 
 def test_interactive_jobs_and_steps_with_their_own_request_run_as_asked(ready):

@@ -158,6 +158,13 @@ def test_fewer_gpus_keep_the_cpus_and_memory_of_all_of_them():
     assert read_marker(edits["marker"]).asked == "gpu:4"
 
 
+def test_a_job_that_is_left_may_still_hear_that_its_limit_is_long():
+    short = forecast(70_000, runtime_s=Estimate(600, 700, 12, Basis.OWN_RUNS))
+
+    assert "--time=30 would do" in answer(known=short, time_limit=600).edits["notice"]
+    assert "notice" not in answer(known=short, time_limit=600, script="#GPUTRIM off").edits
+
+
 def test_advise_only_speaks_and_observe_is_silent():
     advised, observed = answer(mode="advise"), answer(mode="observe")
 

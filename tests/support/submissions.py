@@ -1,4 +1,4 @@
-"""A Slurm site as `scontrol show` prints it, and submissions to it as `job_submit.lua` sends them."""
+"""A site as `scontrol show` prints it, and submissions as `job_submit.lua` sends them."""
 
 from gputrim.common.config.root import Config
 from gputrim.common.decide.supply import supply_of
