@@ -1,17 +1,12 @@
 """The DCGM source against a real Prometheus, which scrapes text in dcgm-exporter's format."""
 
-import json
-import socket
-import subprocess
-from contextlib import suppress
 
-import httpx
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
 from gputrim.common.measure.dcgm import DcgmSource
 from gputrim.sandbox.waiting import wait_for
-from support.needs import need
+from support.prometheus import prometheus, query
 
 LABELS = ("Hostname", "gpu", "UUID", "device", "GPU_I_ID")
 SERIES = {
@@ -29,7 +24,6 @@ SERIES = {
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    prometheus, folder = need("prometheus", package="prometheus"), tmp_path_factory.mktemp("dcgm")
     registry, gauges = CollectorRegistry(), {}
     for labels, values in SERIES.items():
         for name, value in values.items():
@@ -37,25 +31,10 @@ def url(tmp_path_factory):
                 gauges[name] = Gauge(f"DCGM_FI_{name}", "", LABELS, registry=registry)
             gauges[name].labels(*labels).set(value)
     exporter, _ = start_http_server(0, "127.0.0.1", registry)
-    targets = [{"targets": [f"127.0.0.1:{exporter.server_port}"]}]
-    scrape = {"job_name": "dcgm", "scrape_interval": "1s", "static_configs": targets}
-    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    command = [prometheus, *options, f"--web.listen-address={address}"]
-
-    def has_scraped():
-        with suppress(httpx.HTTPError):
-            return DcgmSource(f"http://{address}", "Hostname", "n1").read().cards
-
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as server:
-        try:
-            wait_for("the first scrape", has_scraped)
-            yield f"http://{address}"
-        finally:
-            server.kill()
-            exporter.shutdown()
+    with prometheus(tmp_path_factory.mktemp("dcgm"), "dcgm", exporter.server_port) as address:
+        wait_for("the first scrape", lambda: query(address, "DCGM_FI_DEV_FB_USED"))
+        yield address
+    exporter.shutdown()
 
 
 def test_a_profiling_counter_stuck_at_zero_does_not_hide_work(url):

@@ -1,6 +1,5 @@
 """The API over TCP: tokens, TLS, limits, and what /metrics shows to whom."""
 
-import socket
 import subprocess
 
 import httpx
@@ -13,6 +12,7 @@ from gputrim.common.service.api import MOST_BODY_BYTES
 from gputrim.common.service.client import RefusedError, ServiceClient, ServiceUnavailableError
 from gputrim.common.service.features.why import Why
 from support.needs import need
+from support.prometheus import free_port
 from support.service import ScriptedScheduler, config_in, running_service
 
 BATCH = {"node": "n1", "after": 0, "samples": [{"sequence": 5, "at": 1.0, "interval_s": 10}]}
@@ -20,8 +20,7 @@ TOKEN = {"Authorization": "Bearer operator-secret"}
 
 
 def settings_in(folder, scheme="http", **more):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     (folder / "token").write_text("operator-secret\n")
     (folder / "metrics").write_text("metrics-secret\n")
     files = {"token_file": folder / "token", "metrics_token_file": folder / "metrics"}
