@@ -7,6 +7,7 @@ from gputrim.common.records.samples import DeviceReading, Moment, NodeSample
 
 # Schedulers may round an end down to the second, while the job's processes are still there.
 _END_ROUNDING_S = 1.0
+_DRIVER_MIB = 1024  # the most that a card uses on no process's behalf
 
 
 def moment_of(job: Job, node: str, sample: NodeSample) -> Moment | None:
@@ -50,8 +51,8 @@ def moment_of(job: Job, node: str, sample: NodeSample) -> Moment | None:
 
 
 def _own_part(device: DeviceReading, job: Job) -> DeviceReading:
-    if device.processes is None:
-        return _bare(device) if job.held.is_share else device
+    if device.processes is None or _hides_processes(device):
+        return _bare(device) if job.held.is_share else replace(device, processes=None)
     own = tuple(process for process in device.processes if process.job_id == job.id)
     memory_mib = _total([process.memory_mib for process in own])
     if len(own) == len(device.processes) and (own or not job.held.is_share):
@@ -69,6 +70,12 @@ def _own_part(device: DeviceReading, job: Job) -> DeviceReading:
         busy=None if busy is None else min(busy, 1.0),
         processes=own,
     )
+
+
+def _hides_processes(device: DeviceReading) -> bool:
+    """Inside a container, a driver may list no process on a card that is full."""
+    listed_mib = _total([process.memory_mib for process in device.processes or ()])
+    return listed_mib is not None and (device.memory_mib or 0) - listed_mib > _DRIVER_MIB
 
 
 def _total(values: list[float | None]) -> float | None:

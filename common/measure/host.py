@@ -23,7 +23,13 @@ _LOOK_AGAIN_S = 600
 
 # Found in a process's command line, or among the libraries that it has loaded.
 _POOL_COMMAND = re.compile(rb"vllm|sglang", re.IGNORECASE)
-_POOL_LIBRARY = re.compile(rb"/vllm/|/jaxlib/|/libtensorflow_framework|/sgl_kernel/")
+# Each with the setting that stops it from reserving memory, if there is one.
+_POOL_LIBRARIES = {
+    b"/vllm/": None,
+    b"/sgl_kernel/": None,
+    b"/jaxlib/": re.compile(rb"(?i)XLA_PYTHON_CLIENT_(PREALLOCATE=false|ALLOCATOR=platform)"),
+    b"/libtensorflow_framework": re.compile(rb"TF_FORCE_GPU_ALLOW_GROWTH=true"),
+}
 _SERVER_COMMAND = re.compile(
     rb"vllm\0serve|\.api_server|sglang\.launch_server|tritonserver|text-generation-(launcher|server)"
     rb"|ollama\0serve|llama-server|torchserve|ray::ServeReplica"
@@ -138,8 +144,15 @@ def _recognise(
     process.serves_requests |= bool(_SERVER_COMMAND.search(command))
     process.hosts_ray |= bool(_RAY_COMMAND.search(command))
     if on_gpu and not process.reserves_pool:
-        found = _POOL_COMMAND.search(command) or _POOL_LIBRARY.search(_proc(pid, "maps"))
-        process.reserves_pool = bool(found)
+        process.reserves_pool = bool(_POOL_COMMAND.search(command)) or _loads_pool_library(pid)
+
+
+def _loads_pool_library(pid: int) -> bool:
+    libraries = _proc(pid, "maps")
+    return any(
+        library in libraries and not (cure and cure.search(_proc(pid, "environ")))
+        for library, cure in _POOL_LIBRARIES.items()
+    )
 
 
 def _proc(pid: int, name: str) -> bytes:

@@ -59,6 +59,12 @@ def sample(*devices, at=T0 + 60):
             (None, None),
             id="it works on a card that it was not given",
         ),
+        pytest.param(
+            WHOLE, [replace(card(), memory_mib=30000)], (30000, 0.9), id="its processes are hidden"
+        ),
+        pytest.param(
+            SHARE, [replace(card(), memory_mib=30000)], (None, None), id="sharers are hidden"
+        ),
         pytest.param(WHOLE, [card(index=1)], (None, None), id="its card did not answer"),
     ],
 )

@@ -1,6 +1,5 @@
 """The DCGM source against a real Prometheus, which scrapes text in dcgm-exporter's format."""
 
-
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
