@@ -53,22 +53,26 @@ class Jail:
     def __init__(
         self, source: Path, folder: Path, users: Mapping[str, int], environment: Mapping[str, str]
     ) -> None:
-        """Runs the system under `source`. `folder` is everyone's home, inside and outside."""
+        """Runs the system under `source`. `folder` is the same inside and outside.
+
+        Its subfolder `work` is everyone's home.
+        """
+        home = folder / "work"
         self.environment = {
             "PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}",
-            "HOME": str(folder),
+            "HOME": str(home),
             "LANG": "C.UTF-8",
             **environment,
         }
-        self._folder = folder
+        self._home = home
         self._mount_point = tempfile.TemporaryDirectory(prefix="gputrim-root-")
         passwd = "".join(
-            f"{name}:x:{uid}:{_USERS_GROUP}::{folder}:/bin/bash\n" for name, uid in users.items()
+            f"{name}:x:{uid}:{_USERS_GROUP}::{home}:/bin/bash\n" for name, uid in users.items()
         )
         namespaces = ["--mount", "--net", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]
-        arguments = [source, self._mount_point.name, passwd, *_visible_paths(source)]
+        arguments = [source, self._mount_point.name, passwd, *_visible_paths(source, folder)]
         self._keeper = subprocess.Popen(
-            ["unshare", *namespaces, "bash", "-c", _FIRST_PROCESS, "jail", *arguments],
+            ["unshare", *namespaces, "bash", "-c", _FIRST_PROCESS, "jail", *map(str, arguments)],
             env={"PATH": SYSTEM_PATH},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -95,7 +99,7 @@ class Jail:
         return [
             *self._enter(),
             *(become if user else []),
-            *("env", "--ignore-environment", f"--chdir={cwd or self._folder}"),
+            *("env", "--ignore-environment", f"--chdir={cwd or self._home}"),
             *(f"{name}={value}" for name, value in variables.items()),
             *map(str, argv),
         ]
@@ -118,9 +122,11 @@ class Jail:
         return ["nsenter", f"--target={self._first_pid}", *namespaces]
 
 
-def _visible_paths(source: Path) -> list[Path]:
-    """Temporary files, this Python and gputrim itself, outermost first."""
-    paths = {Path(tempfile.gettempdir()), Path(sys.prefix), Path(__file__).parents[1]}
+def _visible_paths(source: Path, folder: Path) -> list[Path]:
+    """The shared folder, this Python and gputrim itself, outermost first."""
+    # Package by package, since the checkout's own folder may be closed to other users.
+    packages = (init.parent for init in Path(__file__).parents[1].glob("*/__init__.py"))
+    paths = {folder, Path(sys.prefix), *packages}
     if sys.base_prefix != "/usr":
         paths.add(Path(sys.base_prefix))
     elif source != Path("/"):  # the system's Python, which the other system lacks

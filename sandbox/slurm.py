@@ -49,7 +49,7 @@ class SlurmCluster:
             self.work = self.folder / "work"
             self._lay_out()
             environment = {"SLURM_CONF": str(self.conf), gpu.ENVIRONMENT_VARIABLE: _CARDS_INSIDE}
-            self.jail = Jail(self._root, self.work, USERS, environment)
+            self.jail = Jail(self._root, self.folder, USERS, environment)
             stack.callback(self.jail.close)
             self.jail.write_wrappers(self.folder / "bin", _CLIENTS)
             self.commands = SlurmCommands(self.folder / "bin", self.conf)

@@ -76,7 +76,8 @@ def _build(root: Path) -> None:
         packages = ",".join(PACKAGES + _PYTHON_LIBRARIES)
         options = ["--variant=apt", "--mode=root", f"--include={packages}"]
         # In a mount namespace of its own, an interrupted build leaves nothing mounted.
-        command = ["unshare", "--mount", "mmdebstrap", *options, _SUITE, unfinished, *_mirror()]
+        command = ["unshare", "--mount", "mmdebstrap", *options, _SUITE, str(unfinished)]
+        command += _mirror()
         done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
         if done.returncode:
             raise SlurmMissingError(f"mmdebstrap failed:\n{done.stderr[-2000:]}")

@@ -4,11 +4,13 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gputrim.common.records.decisions import Action, Decision
 from gputrim.common.records.jobs import Job, RunKey, State
 from gputrim.common.report.text import printable
+from gputrim.common.scheduler import SchedulerUnavailableError
 from gputrim.slurm_integration.accounting import sacct
 from gputrim.slurm_integration.client import JobRecord, SlurmClient
 from gputrim.slurm_integration.commands import SlurmRefusedError
@@ -104,8 +106,9 @@ class Actions:
         if record.is_batch:
             script = commands.run("scontrol", "write", "batch_script", record.id, "-")
             options += _DIRECTIVE.findall(script)
-        rows = sacct(commands, ("JobIDRaw", "SubmitLine"), f"--jobs={record.label}")
-        options += [row["SubmitLine"] for row in rows if row["JobIDRaw"] == record.id]
+        with suppress(SchedulerUnavailableError):  # a warning must not wait for slurmdbd
+            rows = sacct(commands, ("JobIDRaw", "SubmitLine"), f"--jobs={record.label}")
+            options += [row["SubmitLine"] for row in rows if row["JobIDRaw"] == record.id]
         signal = parse_signal(" ".join(options))
         if signal:
             self.signals[key] = signal

@@ -17,6 +17,7 @@ from gputrim.common.scheduler import SchedulerUnavailableError
 from gputrim.slurm_integration.client import CommandLineClient, JobRecord
 from gputrim.slurm_integration.commands import SlurmCommands, SlurmRefusedError
 from gputrim.slurm_integration.device_order import device_order
+from gputrim.slurm_integration.safety.rerun import is_covered
 
 log = logging.getLogger(__name__)
 
@@ -128,9 +129,7 @@ class SlurmJobFinder:
 
 
 def _guarded_share_mib(record: JobRecord) -> int | None:
-    marker = record.marker
-    reruns = marker and marker.trims(record.tres_per_node) and record.requeueable
-    return record.tres.shards * 1024 if reruns and record.tres.shards else None
+    return record.tres.shards * 1024 if record.tres.shards and is_covered(record) else None
 
 
 def _own_name(commands: SlurmCommands) -> str:

@@ -50,7 +50,7 @@ class SlurmScheduler:
         self.misses = {job_id: miss for (job_id, _), miss in misses.items()}
         cards = Cards(nodes)
         jobs = [
-            job_of(record, cards, marker and misses.get((record.id, marker.ticket)))
+            job_of(record, cards, misses.get((record.id, marker.ticket)) if marker else None)
             for record, (_, marker) in zip(records, markers, strict=True)
         ]
         ended = {

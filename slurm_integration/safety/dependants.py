@@ -61,7 +61,7 @@ def mended(
 
 def _open_tasks(client: SlurmClient, array: str) -> list[str] | None:
     # The controller has the last word, but forgets a task a few minutes after it ends.
-    states = {}
+    states: dict[str, str] = {}
     queue = [job for job in client.queue() if job.array_id == array]
     for job in (*latest_attempts(client.commands, array), *queue):
         states |= dict.fromkeys(expand_ranges(job.tasks) if job.tasks else (), job.state)

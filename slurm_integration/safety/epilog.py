@@ -42,7 +42,7 @@ def end_attempt(client: SlurmClient, job_id: str, *, evicted: bool) -> None:
     if not rerun.is_covered(job):
         return
     state = _until(lambda: _final_state(client.commands, job), _WAIT_FOR_STATE_S)
-    cause = state and rerun.cause_of(state, output, evicted=evicted)
+    cause = state and rerun.cause_of(job, state, output, evicted=evicted)
     if not cause:
         return
     log.info("job %s: %s", job.label, rerun.explain(cause))

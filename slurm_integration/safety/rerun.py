@@ -21,8 +21,7 @@ _WHAT_HAPPENED = {
     Cause.HOST_MEMORY: "ran out of host memory",
     Cause.EVICTED: "outgrew its share of a full GPU and was stopped",
 }
-# Hangup, interrupt and termination come from a person, as with `scancel --full --signal=TERM`.
-_STOPPED_BY_HAND = (":1", ":2", ":15")
+_HANGUP_INTERRUPT_TERMINATE = (":1", ":2", ":15")
 
 
 def explain(cause: Cause) -> str:
@@ -34,15 +33,22 @@ def is_covered(job: JobRecord) -> bool:
     return marker is not None and marker.trims(job.tres_per_node) and job.requeueable
 
 
-def cause_of(state: str, output: Output, *, evicted: bool = False) -> Cause | None:
+def cause_of(job: JobRecord, state: str, output: Output, *, evicted: bool = False) -> Cause | None:
     """Why an attempt that ended so must run again. Slurm itself answers for lost nodes."""
     if state != "COMPLETED" and state not in _CAUSES:
         return None
-    if state == "FAILED" and output.exit_code.endswith(_STOPPED_BY_HAND):
+    if state == "FAILED" and _was_stopped_by_hand(job, output.exit_code):
         return None
     if evicted:
         return Cause.EVICTED
     return Cause.GPU_MEMORY if output.reports_out_of_memory() else _CAUSES.get(state)
+
+
+def _was_stopped_by_hand(job: JobRecord, exit_code: str) -> bool:
+    """As by `scancel --full --signal=TERM`. Late in a run, `--signal` may have sent the same."""
+    ran_s = (job.ended_at or 0) - (job.started_at or 0)
+    early = job.time_limit_s is None or ran_s < job.time_limit_s / 2
+    return early and exit_code.endswith(_HANGUP_INTERRUPT_TERMINATE)
 
 
 def requeue(client: SlurmClient, job: JobRecord, cause: Cause, output: Output) -> None:
@@ -84,7 +90,7 @@ def rerun_late(client: SlurmClient, job: JobRecord) -> bool:
     if job.state not in _CAUSES or not is_covered(job):
         return False
     output = Output.of(client.commands, job, host=job.nodes)
-    cause = cause_of(job.state, output)
+    cause = cause_of(job, job.state, output)
     if cause:
         requeue(client, job, cause, output)
         resume(client, job)
