@@ -1,4 +1,9 @@
-"""Chooses the node and the cards for each piece of work."""
+"""Chooses the node and the cards for each piece of work.
+
+Every choice is costed in cards, and the cheapest is taken. The cost has three parts: the leftover
+on the card, the risk that the node's other cards cannot be used, and the time for which a node
+that could stop stays up.
+"""
 
 import math
 from collections import deque
@@ -10,7 +15,11 @@ import numpy as np
 from gputrim.common.decide.demand import CARD, Demand, Host
 from gputrim.common.decide.mix import Floats, Ints, Mix
 
-_REMEMBERED = 4096
+_REMEMBERED = 4096  # demands, from which the mix is learned
+_LEVEL = CARD // 100  # leftovers this close are alike
+_RISK_WEIGHT = 0.1  # later choices avert most of a node's risk, but a card's leftover stays
+_OUTLIVED_WEIGHT = 0.01
+_TIE_BREAK = 1e-5
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -78,17 +87,16 @@ class Packer:
 
         # The choices: each started card with room, and the empty cards of each host.
         started = np.flatnonzero((self._card_free < CARD) & (self._card_free > 0))
-        owners = self._host_of_card[started]
-        started = started[
-            open_to[owners] & (steps[owners] > 0) & (self._card_free[started] >= steps[owners])
-        ]
+        owners, started_room = self._host_of_card[started], self._card_free[started]
+        started = started[open_to[owners] & (steps[owners] > 0) & (started_room >= steps[owners])]
         fresh = np.flatnonzero(open_to & (self._empty_cards * CARD >= steps))
         hosts = np.concatenate([self._host_of_card[started], fresh])
         if not len(hosts):
             return None
         room = np.concatenate([self._card_free[started], np.full(len(fresh), CARD)])
 
-        cost = self._waste(hosts, room, steps[hosts], needs)
+        cost = self._card_waste(room, steps[hosts], started_room)
+        cost += _RISK_WEIGHT * self._host_risk(hosts, room, steps[hosts], needs)
         cost += self._upkeep(hosts, now, ends_at)
         best = int(cost.argmin())
         host = int(hosts[best])
@@ -133,27 +141,43 @@ class Packer:
 
     def _learn(self) -> None:
         if not self._until_relearning:
-            free_cards = np.bincount(self._model, self._free_steps / CARD)
-            self._mix = Mix(self._recent, self._models, free_cards)
-            self._until_relearning = 1 + len(self._recent) // 16
+            free_cards, widest = self._free_steps / CARD, self._gpus.max()
+            self._mix = Mix(
+                self._recent, self._models, self._model, free_cards, self._empty_cards, widest
+            )
+            self._until_relearning = 1 + len(self._recent) // 32
         self._until_relearning -= 1
 
-    def _waste(self, hosts: Ints, room: Ints, steps: Ints, needs: Floats) -> Floats:
-        """How many more cards are expected to go unused after each choice."""
-        mix, models = self._mix, self._model[hosts]
-        cards, free = self._free_steps[hosts] / CARD, self._free.take(hosts, axis=1)
-        taken = steps / CARD
+    def _card_waste(self, room: Ints, steps: Ints, started_room: Ints) -> Floats:
+        """A leftover counts for more the more cards wait with one like it, up to its own size.
+
+        Sizes that arriving work fills stay rare and cheap, and those that it does not pile up. This
+        is the primal-dual rule of Gupta and Radovanovic, with its usual step.
+        """
+        alike = np.bincount(started_room // _LEVEL, minlength=CARD // _LEVEL + 1)
+        step = 1 / math.sqrt(max(len(self._card_free), 1))
         left = room - np.minimum(steps, CARD)
-        waste = mix.remainder(models, left) - mix.remainder(models, room)
-        waste += mix.stranded(models, cards - taken, free - needs)
-        waste -= mix.stranded(models, cards, free)
-        return waste + mix.scarcity[models] * taken
+        before = np.minimum(room / CARD, step * alike[room // _LEVEL])
+        after = np.minimum(left / CARD, step * (alike[left // _LEVEL] + 1)) * (steps > 0)
+        waste: Floats = after - before + _TIE_BREAK * left / CARD
+        return waste
+
+    def _host_risk(self, hosts: Ints, room: Ints, steps: Ints, needs: Floats) -> Floats:
+        models, cards = self._model[hosts], self._free_steps[hosts]
+        empty, free = self._empty_cards[hosts], self._free.take(hosts, axis=1)
+        opened = (room == CARD) * -(-steps // CARD)
+        after = self._mix.risk(models, (cards - steps) / CARD, empty - opened, free - needs)
+        return after - self._mix.risk(models, cards / CARD, empty, free)
 
     def _upkeep(self, hosts: Ints, now: float, ends_at: float | None) -> Floats:
         """The cards that stay up for this work alone, on average over its life."""
-        busy_until = self._busy_until[hosts]
+        busy_for_s = (self._busy_until[hosts] - now).clip(0)
         if ends_at is None or ends_at <= now:
-            alone = (busy_until < math.inf).astype(float)
+            alone = (busy_for_s < math.inf) * np.where(busy_for_s > 0, 0.5, 1)
         else:
-            alone = ((ends_at - busy_until) / (ends_at - now)).clip(0, 1)
-        return alone * np.maximum(self._gpus[hosts], 1) * np.where(self._can_stop[hosts], 1, 1e-4)
+            covered = busy_for_s / (ends_at - now)
+            # Room on a node that stays up much longer is better kept for longer work.
+            alone = (1 - covered).clip(0) + _OUTLIVED_WEIGHT * (1 - 1 / covered.clip(1))
+        weights = np.where(self._can_stop[hosts], 1, _TIE_BREAK)
+        upkeep: Floats = alone * np.maximum(self._gpus[hosts], 1) * weights
+        return upkeep

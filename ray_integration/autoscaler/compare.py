@@ -10,7 +10,7 @@ from gputrim.common.units import parse_size_mib
 from gputrim.ray_integration.autoscaler import private
 from gputrim.ray_integration.autoscaler.choice import choose, unused_machine
 from gputrim.ray_integration.autoscaler.cluster_file import Cluster
-from gputrim.ray_integration.autoscaler.view import ACCELERATOR_PREFIX, GPU, Shape, View
+from gputrim.ray_integration.autoscaler.view import ACCELERATOR_PREFIX, GPU, Phase, Shape, View
 
 _NUMBER = r"\d{1,6}(?:\.\d*)?|\.\d+"
 _DEMAND = re.compile(rf"(\d{{1,7}})[xX\N{{MULTIPLICATION SIGN}}]({_NUMBER})((?:,\w+=[^,]+)*)")
@@ -58,13 +58,16 @@ def _parse(text: str) -> tuple[int, Shape]:
 
 
 def stock_bill(cluster: Cluster, demand: Counter[Shape]) -> Bill:
-    """Ray's scheduler picks the nodes. What they can hold is then counted card by card."""
     nodes = private.stock_launches(private.dry_request(cluster, demand))
+    return _bill(cluster, nodes, left_waiting(cluster, demand, nodes).total())
+
+
+def left_waiting(cluster: Cluster, demand: Counter[Shape], nodes: Counter[str]) -> Counter[Shape]:
+    """What these nodes cannot hold card by card, however well they are packed."""
     view = _view(cluster, demand)
-    kinds = {kind.name: kind for kind in view.kinds}
-    machines = (*view.machines, *(unused_machine(kinds[name]) for name in nodes.elements()))
-    held = choose(replace(view, kinds=(), machines=machines))
-    return _bill(cluster, nodes, held.unplaced.total())
+    joined = {k.name: replace(unused_machine(k), phase=Phase.BUSY) for k in view.kinds}
+    machines = (*view.machines, *(joined[name] for name in nodes.elements()))
+    return choose(replace(view, kinds=(), machines=machines)).unplaced
 
 
 def gputrim_bill(cluster: Cluster, demand: Counter[Shape]) -> Bill:

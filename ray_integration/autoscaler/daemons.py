@@ -32,13 +32,16 @@ _LOCK = _FOLDER / "supervisor.pid"
 _SHELL_LINE = "if [ -f ~/.gputrim/env ]; then . ~/.gputrim/env; fi"
 _GPUTRIM = (sys.executable, "-c", "from gputrim.cli.main import main; main()")
 _RESTART_EVERY_S = 5
-_PATIENCE_S = 60  # for the head to share its settings, or to come back
+_HEAD_AWAY_S = 60
+_WAIT_FOR_SETTINGS_S = 15  # it holds up the worker's start
 
 
 def prepare(cluster_file: Path | None, join: str | None) -> None:
     stop()
     _FOLDER.mkdir(mode=0o700, exist_ok=True)
-    write_toml(_CONFIG, _localized(_of_cluster(cluster_file) if cluster_file else _of_head(join)))
+    _CONFIG.unlink(missing_ok=True)  # so that `start` cannot use an earlier cluster's
+    settings = _of_cluster(cluster_file) if cluster_file else _of_head(join)
+    write_toml(_CONFIG, _localized(settings))
     hook = shlex.quote(str(HOOK_DIR))
     _ENVIRONMENT.write_text(
         f"export GPUTRIM_CONFIG={shlex.quote(str(_CONFIG))}\n"
@@ -89,7 +92,7 @@ def supervise(commands: list[str], join: str) -> None:
         print(os.getpid(), file=lock, flush=True)
         try:
             seen_at = time.monotonic()
-            while time.monotonic() - seen_at < _PATIENCE_S:
+            while time.monotonic() - seen_at < _HEAD_AWAY_S:
                 for name in commands:
                     if name not in children or children[name].poll() is not None:
                         children[name] = subprocess.Popen([*_GPUTRIM, name, "--config", _CONFIG])
@@ -121,7 +124,7 @@ def _share_settings(cluster_file: Path, config: Config) -> str:
     host = address.rpartition(":")[0]
     service = {"host": host.strip("[]"), "url": f"http://{host}:{config.service.port}"}
     settings = merged({"service": service, "ray": {"address": address}}, _of_cluster(cluster_file))
-    if not operator_token(config):
+    if os.environ.get("RAY_AUTH_MODE") == "disabled" or not operator_token(config):
         # Without Ray's own token, whoever can read this one can already run code on the cluster.
         settings = {**settings, "token": secrets.token_hex(32)}
     launcher_api.share(address, json.dumps(settings).encode())
@@ -132,7 +135,7 @@ def _share_settings(cluster_file: Path, config: Config) -> str:
 def _of_head(join: str | None) -> Settings:
     from gputrim.ray_integration.autoscaler import launcher_api
 
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _WAIT_FOR_SETTINGS_S
     while not (shared := launcher_api.shared(str(join))):
         if time.monotonic() > deadline:
             raise GputrimError("gputrim does not run on the head")

@@ -22,14 +22,27 @@ class _Order:
     nodes: Counter[str]
 
 
+class _Suspicion:
+    """Something that the reports show, and that may be only their lag."""
+
+    def __init__(self) -> None:
+        self._seen_at: list[float] = []
+
+    def confirms(self, shows: bool, now: float, cluster_changed_at: float) -> bool:
+        seen_at = [*self._seen_at, now] if shows else []
+        settled = len(seen_at) >= 2 and now - cluster_changed_at >= _SETTLE_S
+        lasting = len(seen_at) >= 3 and now - seen_at[0] >= _PATIENCE_S
+        self._seen_at = [] if settled or lasting else seen_at
+        return settled or lasting
+
+
 class Planner:
     def __init__(self) -> None:
         self._seen: View | None = None
         self._changed_at = 0.0
         self._choice: Choice | None = None
         self._order = _Order(Counter(), Counter())
-        self._short_since: float | None = None
-        self._misled_since: float | None = None
+        self._shortage, self._misleading = _Suspicion(), _Suspicion()
         self._plugs: dict[Plug, float] = {}  # each with the time that it was put in
         self._sizes: set[int] = set()
 
@@ -41,9 +54,6 @@ class Planner:
             self._seen, self._changed_at = timeless, view.at
         return self._paced(view, self._choice), self._paced_plugs(view)
 
-    def _is_due(self, view: View, since: float) -> bool:
-        return view.at - self._changed_at >= _SETTLE_S or view.at - since >= _PATIENCE_S
-
     def _paced(self, view: View, choice: Choice) -> Choice:
         waiting = Counter[Shape | Group]({**view.shapes + view.floor, **Counter(view.groups)})
         nodes = Counter(machine.kind for machine in view.machines)
@@ -53,12 +63,7 @@ class Planner:
             and waiting <= self._order.waiting
             and nodes >= self._order.nodes
         )
-        if on_order or not choice.launch:
-            self._short_since = None
-        elif self._short_since is None:
-            self._short_since = view.at
-        elif self._is_due(view, self._short_since):
-            self._short_since = None
+        if self._shortage.confirms(bool(choice.launch) and not on_order, view.at, self._changed_at):
             self._order = _Order(waiting, nodes + choice.launch)
             return choice
         return replace(choice, launch=Counter())
@@ -76,11 +81,6 @@ class Planner:
         }
         plugged = {plug.node_id for plug in self._plugs}
         wanted = [plug for plug in plugs_for(view) if plug.node_id not in plugged]
-        if not wanted:
-            self._misled_since = None
-        elif self._misled_since is None:
-            self._misled_since = view.at
-        elif self._is_due(view, self._misled_since):
-            self._misled_since = None
+        if self._misleading.confirms(bool(wanted), view.at, self._changed_at):
             self._plugs |= dict.fromkeys(wanted, view.at)
         return list(self._plugs)

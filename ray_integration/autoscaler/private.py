@@ -36,10 +36,10 @@ from gputrim.ray_integration.autoscaler.view import (
     View,
 )
 from gputrim.ray_integration.private import Gcs
+from gputrim.ray_integration.versions import is_known
 
 logger = logging.getLogger("ray.gputrim")
 
-TESTED_RELEASES = ((2, 52), (2, 61))  # the oldest and the newest
 _LAUNCH_FAILURES = ("ALLOCATION_FAILED", "ALLOCATION_TIMEOUT", "RAY_INSTALL_FAILED")
 
 
@@ -79,7 +79,7 @@ class PricedScheduler:
     def schedule(self, request: Any) -> Any:
         try:
             settings = AutoscalerSettings.model_validate(self._read_settings())
-            if _is_known(ray.__version__, settings):
+            if is_known(ray.__version__, settings.trusted_ray_version):
                 return self._schedule(request, settings)
             self._say_once(
                 f"gputrim was not tested with Ray {ray.__version__}, so Ray chooses nodes as "
@@ -151,12 +151,6 @@ class PricedScheduler:
             for m in view.machines
         )
         return replace(view, machines=tuple(machines))
-
-
-def _is_known(version: str, settings: AutoscalerSettings) -> bool:
-    oldest, newest = TESTED_RELEASES
-    release = tuple(map(int, version.split(".")[:2]))
-    return oldest <= release <= newest or version == settings.trusted_ray_version
 
 
 def view_of(

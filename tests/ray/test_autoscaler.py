@@ -9,7 +9,7 @@ from support.autoscaling import ScalingCluster, node_type
 
 TYPES = {
     "cheap-small": (node_type(1, cheap=1), 0.5),
-    "cheap-big": (node_type(4, 16, cheap=1), 16),
+    "cheap-big": (node_type(2, 8, cheap=1), 8),
     "exact-standard": (node_type(0, 2, exact=1, labels={"zone": "a"}), 1),
     "exact-premium": (node_type(0, 4, exact=1, labels={"zone": "a"}), 3),
     "exact-elsewhere": (node_type(0, 4, exact=1, labels={"zone": "b"}), 0.1),
@@ -21,8 +21,6 @@ TYPES = {
     "slivers": (node_type(2, slivers=1), 2),
     "gang": (node_type(2, gang=1), 2),
     "state": (node_type(1, state=1), 1),
-    "queue-busy": (node_type(1, max_workers=1, queue=1), 1),
-    "spare": (node_type(1, spare=1), 1),
 }
 
 
@@ -40,8 +38,8 @@ def never_falls_back(scaling):
 
 
 def test_the_cheapest_nodes_are_bought_and_no_more(scaling):
-    scaling.drive("places(start(4, 'cheap', num_gpus=1))")
-    assert scaling.launched("cheap") == {"cheap-small": 4}
+    scaling.drive("places(start(2, 'cheap', num_gpus=1))")
+    assert scaling.launched("cheap") == {"cheap-small": 2}
 
 
 def test_work_the_size_of_the_standard_node_gets_no_higher_tier(scaling):
@@ -64,6 +62,26 @@ def test_leftovers_on_separate_cards_are_not_added_up(scaling):
         ))
     """)
     assert scaling.launched("pair") == {"pair": 2}
+
+
+def test_a_reservation_ends_when_the_process_that_asked_for_it_is_killed(scaling):
+    scaling.drive("""
+        import os, subprocess, sys
+
+        worker = start(1, "pair", num_gpus=0.6)
+        node, _ = places(worker)[0]
+        asker = subprocess.Popen([sys.executable, "-c", f'''if True:
+            import time
+            from gputrim.ray_integration.autoscaler.plugs import Plug, PlugHolder
+            holder = PlugHolder("{os.environ["RAY_ADDRESS"]}")
+            holder.hold([Plug("{node}", 6000, (4000,))])
+            time.sleep(300)
+        '''])
+        states = lambda: {group["state"] for group in placement_group_table().values()}
+        wait_for("the reservation", lambda: "CREATED" in states())
+        asker.kill()
+        wait_for("it to end", lambda: states() == {"REMOVED"})
+    """)
 
 
 def test_fractions_do_not_wait_beside_whole_free_cards(scaling):
@@ -89,34 +107,26 @@ def test_a_group_of_fractions_is_placed(scaling):
     assert scaling.launched("gang") == {"gang": 2}
 
 
-def test_an_idle_node_goes_while_other_work_queues(scaling):
+def test_empty_nodes_go_down_to_zero_whatever_queues_but_state_is_never_lost(scaling):
     scaling.drive("""
-        spare, busy = start(1, "spare", num_gpus=1), start(1, "queue", num_gpus=1)
-        places(spare + busy)
-        task = ray.remote(num_cpus=0, num_gpus=1, resources={"queue": 0.01})(lambda: 1)
-        ray.kill(spare[0])
-        waiting = []
-        wait_for("the idle node to go", lambda: waiting.append(task.remote()) or not nodes("spare"))
-        ray.kill(busy[0])
-        assert ray.get(waiting[0], timeout=150) == 1
-    """)
-
-
-def test_a_node_that_holds_state_stays_is_filled_first_and_goes_once_empty(scaling):
-    scaling.drive("""
-        workers = start(4, "state", num_gpus=0.5)
+        workers = start(3, "state", num_gpus=0.5)
         where = [node for node, _ in places(workers)]
         quiet = workers[0]
         assert ray.get(quiet.bump.remote()) == 1
+
+        # Tasks keep arriving for the quiet actor's node, which has no room for them.
+        pinned = {"ray.io/node-id": where[0]}
+        task, waiting = ray.remote(num_cpus=0, num_gpus=1, label_selector=pinned)(lambda: 1), []
         for worker in workers[1:]:
             ray.kill(worker)
-        wait_for("the emptied node to go", lambda: nodes("state") == where[:1])
+        wait_for(
+            "the emptied node to go",
+            lambda: waiting.append(task.remote()) or nodes("state") == where[:1],
+            every_s=0.5,
+        )
         newcomer = start(1, "state", num_gpus=0.5)
         assert places(newcomer)[0][0] == where[0]
         assert ray.get(quiet.bump.remote()) == 2
-
-        ray.kill(quiet)
-        ray.kill(newcomer[0])
-        wait_for("no workers", lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
     """)
+    scaling.drive("wait_for('no workers', lambda: sum(n['Alive'] for n in ray.nodes()) == 1)")
     assert scaling.launched("state") == {"state": 2}

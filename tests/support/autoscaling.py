@@ -93,8 +93,7 @@ class ScalingCluster(RayCluster):
         return self.run("python", "-c", _PRELUDE + textwrap.dedent(script))
 
     def launched(self, prefix):
-        names = (self.folder / "launched").read_text().split()
-        return Counter(name for name in names if name.startswith(prefix))
+        return Counter(note.name.split(".")[1] for note in self.folder.glob(f"launched.{prefix}*"))
 
     def autoscaler_log(self):
         return "".join(path.read_text() for path in self.logs.glob("monitor.log*"))

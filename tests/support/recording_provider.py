@@ -1,5 +1,6 @@
 """Ray's fake provider, which notes each launch and has no nodes of a type marked sold out."""
 
+import uuid
 from pathlib import Path
 
 from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
@@ -10,6 +11,15 @@ class RecordingProvider(FakeMultiNodeProvider):
     def create_node_with_resources_and_labels(self, node_config, tags, count, resources, labels):
         if node_config.get("sold_out"):
             raise RuntimeError("InsufficientInstanceCapacity")
-        with (Path.home() / "launched").open("a") as launched:
-            launched.write(f"{tags[TAG_RAY_USER_NODE_TYPE]}\n" * count)
-        super().create_node_with_resources_and_labels(node_config, tags, count, resources, labels)
+        name = tags[TAG_RAY_USER_NODE_TYPE]
+        for _ in range(count):
+            # Noted first, so that a test sees a node that is still on its way.
+            note = Path.home() / f"launched.{name}.{uuid.uuid4().hex}"
+            note.touch()
+            try:
+                super().create_node_with_resources_and_labels(
+                    node_config, tags, 1, resources, labels
+                )
+            except Exception:
+                note.unlink()  # on a loaded machine a node may fail to start
+                raise
