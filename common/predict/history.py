@@ -68,7 +68,7 @@ class History:
             found = self._best(sources, attrgetter("busy"))
             basis = found[1] if found else Basis.RELATIVES
             runtime_s = Estimate(runtime.point_s, runtime.bound_s, runtime.runs, basis)
-        runs_to_limit = bool(runtime and runtime.runs and runtime.limit_chance > 0.5)
+        runs_to_limit = bool(runtime_s and runtime and runtime.limit_chance > 0.5)
         if not sources:
             return Forecast(runtime_s=runtime_s, runs_to_limit=runs_to_limit)
         nearest, basis = sources[0]

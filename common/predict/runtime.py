@@ -207,7 +207,7 @@ class RuntimeModel:
         votes = self._vote(job, question)
         runtime_s = min(runtime_s, job.requested.time_limit_s or math.inf)
         surprise = (runtime_s > self._count(job, votes)[1]) - _AIMED_MISS_RATE
-        self._caution = min(max(self._caution + _CAUTION_STEP * surprise, 1), 12)
+        self._caution = min(max(self._caution + _CAUTION_STEP * surprise, 1), 6)
 
         ratios = votes.runtimes_s / runtime_s
         earned = votes.weights * (np.minimum(ratios, 1 / ratios) ** 3 + 0.003)

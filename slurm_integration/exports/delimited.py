@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from gputrim.slurm_integration.exports import columns
-from gputrim.slurm_integration.exports.cells import PLACE, Cells, frame_of, used_positions
+from gputrim.slurm_integration.exports.cells import PLACE, Cells, frame_of, tidy, used_positions
 
 _TEXT = pl.col("text")
 _UNIT_SEPARATOR = "\x1f"
@@ -19,38 +19,41 @@ _TRES_ITEM = re.compile(r"([a-z][\w/:.\-]*)=\S*")
 _MOST_LINES_IN_A_ROW = 500
 
 
-def read_delimited(header_line: str, delimiter: str, lines: pl.DataFrame) -> Cells:
+def read_delimited(header_line: str, delimiter: str, batches: list[pl.DataFrame]) -> Cells:
+    """Empties `batches` as it goes."""
     if "," not in delimiter and header_line.endswith(","):
         # A spreadsheet cut each line at its commas, and saved them padded to the longest.
         header_line = header_line.rstrip(",")
-        lines = lines.with_columns(_TEXT.str.strip_chars_end(","))
+        batches[:] = [lines.with_columns(_TEXT.str.strip_chars_end(",")) for lines in batches]
     header = [columns.canonical(name.strip(' "')) for name in header_line.split(delimiter)]
-    lines = lines.with_columns(pl.when(_TEXT != header_line).then(_TEXT).otherwise(pl.lit("")))
-    if (unquoted := _unquoted(lines, delimiter, len(header))) is not None:
-        lines, delimiter = unquoted, _UNIT_SEPARATOR
+    without_header = pl.when(header_line != _TEXT).then(_TEXT).otherwise(pl.lit(""))
+    batches[:] = [lines.with_columns(without_header) for lines in batches]
+    if unquoted := _unquoted(pl.concat(batches), delimiter, len(header)):
+        batches[:], delimiter = unquoted, _UNIT_SEPARATOR
 
-    lines = lines.with_columns(
-        whole=_TEXT.str.count_matches(delimiter, literal=True) == len(header) - 1
-    )
-    parts = _TEXT.str.splitn(delimiter, len(header))
-    rows = (
-        lines.lazy()
-        .filter("whole")
-        .select(PLACE, parts)
-        .select(PLACE, **{name: _TEXT.struct[at] for name, at in used_positions(header).items()})
-        .collect(engine="streaming")
-    )
+    spare = _TEXT.str.count_matches(delimiter, literal=True).cast(pl.Int64) + 1 - len(header)
+    # Beside a short line, the right number of cells may be chance.
+    is_short = (pl.col("spare") < 0) & (_TEXT != "")
+    beside_short = is_short.shift(1, fill_value=False) | is_short.shift(-1, fill_value=False)
+    is_whole = (pl.col("spare") == 0) & ~beside_short
+    wanted = {name: _TEXT.struct[at] for name, at in used_positions(header).items()}
+    rows, ragged = [], []
+    while batches:
+        lines = batches.pop(0).with_columns(spare=spare).with_columns(whole=is_whole)
+        split = lines.filter("whole").select(PLACE, _TEXT.str.splitn(delimiter, len(header)))
+        rows.append(tidy(split.select(PLACE, **wanted)))
+        ragged += lines.filter(~pl.col("whole")).select(PLACE, "text").rows()
     mender = _Mender(header, delimiter)
-    mender.mend(lines.filter(~pl.col("whole")).select(PLACE, "text").rows())
-    rows = pl.concat([rows, frame_of(header, mender.rows)]).sort(PLACE)
-    return Cells(mender.with_spills(rows), problems=mender.problems)
+    mender.mend(ragged)
+    rows.append(frame_of(header, mender.rows))
+    return Cells(mender.with_spills(pl.concat(rows)), problems=mender.problems)
 
 
-def _unquoted(lines: pl.DataFrame, delimiter: str, width: int) -> pl.DataFrame | None:
+def _unquoted(lines: pl.DataFrame, delimiter: str, width: int) -> list[pl.DataFrame]:
     """The rows with their CSV quoting undone, if they have any."""
     edge = re.escape(delimiter)
     if len(delimiter) > 1 or not lines["text"].str.contains(f'(^|{edge})"').any():
-        return None
+        return []
     first = lines[PLACE][0]
 
     def rows() -> Iterator[tuple[int, str]]:
@@ -64,9 +67,9 @@ def _unquoted(lines: pl.DataFrame, delimiter: str, width: int) -> pl.DataFrame |
             place = first + reader.line_num
 
     try:
-        return pl.DataFrame(rows(), lines.schema, orient="row")
+        return list(pl.DataFrame(rows(), lines.schema, orient="row").iter_slices(50_000))
     except csv.Error:
-        return None  # the quotes are part of what a user typed
+        return []  # the quotes are part of what a user typed
 
 
 class _Mender:
@@ -103,7 +106,7 @@ class _Mender:
         is_tail = name == self._header[-1]
         spills = pl.DataFrame(self._spills, {"at": pl.UInt32, "more": pl.String}, orient="row")
         spills = spills.join_asof(
-            rows.select(PLACE, name),
+            rows.select(PLACE, name).sort(PLACE),
             left_on="at",
             right_on=PLACE,
             strategy="backward" if is_tail else "forward",
@@ -113,8 +116,8 @@ class _Mender:
         more = spills.filter(pl.col(name) != "").group_by(PLACE).agg(pl.col("more").str.join("\n"))
         pieces = (name, "more") if is_tail else ("more", name)
         joined = pl.concat_str(pieces, separator="\n", ignore_nulls=True).alias(name)
-        rows = rows.join(more, on=PLACE, how="left", maintain_order="left")
-        return rows.with_columns(joined).drop("more")
+        texts = rows.select(PLACE, name).join(more, on=PLACE, how="left", maintain_order="left")
+        return rows.with_columns(texts.select(joined).to_series())
 
     def _take_row(self, lines: Sequence[tuple[int, str]], at: int) -> int:
         """Adds the row that starts on this line, and counts its lines: 0 if there is none."""
@@ -134,10 +137,15 @@ class _Mender:
         return 0
 
     def _set_aside(self, place: int, text: str) -> int:
-        if self._spilling and not self._starts_row(text):
+        cells = self._split(text)
+        if len(cells) == len(self._header):
+            self.rows.append(
+                (place, cells)
+            )  # its odd cell will be named, if it is one that matters
+        elif self._spilling and not self._starts_row(text):
             self._spills.append((place, text))
         else:
-            count = len(self._split(text))
+            count = len(cells)
             self.problems[place] = f"it has {count} cells where the header has {len(self._header)}"
         return 1
 

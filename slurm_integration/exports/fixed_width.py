@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from gputrim.slurm_integration.exports import columns
-from gputrim.slurm_integration.exports.cells import PLACE, Cells, frame_of, used_positions
+from gputrim.slurm_integration.exports.cells import PLACE, Cells, frame_of, tidy, used_positions
 
 _TEXT = pl.col("text")
 
@@ -31,10 +31,10 @@ def read_fixed_width(header_line: str, ruler: str, lines: pl.DataFrame) -> Cells
         name: _TEXT.str.slice(spans[at].start, spans[at].stop - spans[at].start)
         for name, at in used_positions(header).items()
     }
-    plain = lines.filter(_fits_ruler(spans)).select(PLACE, **cells)
+    plain = tidy(lines.filter(_fits_ruler(spans)).select(PLACE, **cells))
     askew = lines.filter(~by_bytes & ~_fits_ruler(spans))[PLACE]
     problems = dict.fromkeys(askew, "its cells do not line up with the header")
-    return Cells(pl.concat([plain, wide]).sort(PLACE), problems=problems)
+    return Cells(pl.concat([plain, wide]), problems=problems)
 
 
 def _fits_ruler(spans: list[slice]) -> pl.Expr:

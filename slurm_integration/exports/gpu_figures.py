@@ -10,57 +10,59 @@ from pydantic_core import from_json
 from gputrim.common.records.runs import Origin
 from gputrim.common.replay.attempts import CARD
 from gputrim.slurm_integration import formats
+from gputrim.slurm_integration.exports.cells import PLACE
 from gputrim.slurm_integration.exports.typed import mapped
 
 _MIB = 1024**2
 _GZIP = 31
-_LARGEST_SUMMARY = 1 << 22
 _LARGEST_CARD_MIB = 1 << 20
 # Slurm samples every 30 s by default, so a short job can read zero whatever it did.
 _LONG_ENOUGH_S = 120
+_RAW_HOST = pl.Schema({"row": pl.UInt32, "cpu_s": pl.Float64, "bytes": pl.Float64})
+_RAW_CARD = pl.Schema(
+    {"row": pl.UInt32, "node": pl.String, "gpu_index": pl.String}
+    | dict.fromkeys(("mean_busy", "peak_memory_mib", "memory_total_mib"), pl.Float64)
+)
 _USAGE_COLUMNS = ("TRESUsageInMax", "TRESUsageInAve", "TRESUsageInTot")
 
 
 def with_jobstats(jobs: pl.DataFrame) -> tuple[pl.DataFrame, int]:
     """Adds `cards` and the host figures, and counts the summaries that could not be decoded."""
-    encoded = jobs["AdminComment"].str.extract(r"JS1:([A-Za-z0-9+/=]{8,})")
+    encoded = pl.col("AdminComment").str.extract(r"JS1:([A-Za-z0-9+/=]{8,})")
+    summaries = jobs.select("row", encoded).drop_nulls()
+    batches = [summaries.clear(), *summaries.iter_slices(20_000)]
+    decoded = pl.concat(map(_decoded, batches))
+    found = jobs.select("row", "runtime_s").join(
+        decoded, on="row", how="left", maintain_order="left"
+    )
+    figures = found.select(
+        "cards",
+        origin=pl.when(pl.col("cards").is_not_null()).then(pl.lit(Origin.JOBSTATS.value)),
+        mean_cpu_cores=_within(pl.col("cpu_s") / pl.col("runtime_s"), 1e7),
+        peak_host_memory_mib=_within(pl.col("bytes") / _MIB, 1e12).ceil().cast(pl.Int64),
+    )
+    return jobs.drop("AdminComment").hstack(figures), len(summaries) - len(decoded)
+
+
+def _decoded(summaries: pl.DataFrame) -> pl.DataFrame:
     cards: list[tuple[Any, ...]] = []
-    hosts: list[tuple[int, float | None, float | None]] = []
-    damaged = 0
-    for row, text in zip(
-        jobs["row"].filter(encoded.is_not_null()), encoded.drop_nulls(), strict=True
-    ):
+    hosts = []
+    for row, text in summaries.rows():
         try:
-            packed = zlib.decompressobj(_GZIP).decompress(
-                binascii.a2b_base64(text), _LARGEST_SUMMARY
-            )
-            nodes = from_json(packed)["nodes"]
+            nodes = from_json(zlib.decompress(binascii.a2b_base64(text), _GZIP))["nodes"]
             found = _cards(row, nodes)
             hosts.append((row, _total(nodes, "total_time"), _total(nodes, "used_memory")))
             cards += found
         except (ValueError, zlib.error, KeyError, TypeError, AttributeError):
-            damaged += 1
-    key = {"row": pl.UInt32}
-    numbers = dict.fromkeys(("mean_busy", "peak_memory_mib", "memory_total_mib"), pl.Float64)
-    by_card = pl.DataFrame(
-        cards,
-        key | {"node": pl.String, "gpu_index": pl.String} | numbers,
-        orient="row",
-        strict=False,
-    )
-    by_card = by_card.with_columns(
+            continue
+    by_card = pl.DataFrame(cards, _RAW_CARD, orient="row", strict=False).with_columns(
         _within(pl.col("mean_busy") / 100, 1),
-        *(_within(pl.col(name) / _MIB, _LARGEST_CARD_MIB).ceil() for name in list(numbers)[1:]),
+        _within(pl.col("peak_memory_mib") / _MIB, _LARGEST_CARD_MIB).ceil(),
+        _within(pl.col("memory_total_mib") / _MIB, _LARGEST_CARD_MIB).ceil(),
         pl.col("gpu_index").cast(pl.Int64, strict=False).fill_null(0),
     )
     by_job = by_card.group_by("row").agg(cards=pl.struct(list(CARD.to_schema())).cast(CARD))
-    by_host = pl.DataFrame(hosts, key | {"cpu_s": pl.Float64, "bytes": pl.Float64}, orient="row")
-    jobs = jobs.join(by_job, on="row", how="left").join(by_host, on="row", how="left")
-    return jobs.with_columns(
-        origin=pl.when(pl.col("cards").is_not_null()).then(pl.lit(Origin.JOBSTATS.value)),
-        mean_cpu_cores=_within(pl.col("cpu_s") / pl.col("runtime_s"), 1e7),
-        peak_host_memory_mib=_within(pl.col("bytes") / _MIB, 1e12).ceil().cast(pl.Int64),
-    ), damaged
+    return pl.DataFrame(hosts, _RAW_HOST, orient="row").join(by_job, on="row", how="left")
 
 
 def _cards(row: int, nodes: dict[str, Any]) -> list[tuple[Any, ...]]:
@@ -92,25 +94,27 @@ def step_figures(steps: pl.DataFrame) -> pl.DataFrame:
     """Of each step: one task's peaks, each summed over that task's GPUs."""
 
     def figure(name: str) -> pl.Series:
-        # Jobs' rows go through here too, and a column that the export lacks is null.
-        found = (
-            pl.col(column).str.extract(f"(?:^|,){name}=([^,+]+)(?:,|$)")
-            for column in _USAGE_COLUMNS
-        )
-        return steps.select(pl.coalesce(found)).to_series()
+        lists = (pl.lit(",") + pl.col(column) for column in _USAGE_COLUMNS)
+        rests = (items.str.splitn(f",{name}=", 2).struct[1] for items in lists)
+        return steps.select(pl.coalesce(rests).str.splitn(",", 2).struct[0]).to_series()
 
-    def size_mib(texts: pl.Series) -> pl.Series:
-        return mapped(texts, _bytes_as_mib, pl.Int64())
-
-    return steps.with_columns(
+    return steps.select(
+        *(PLACE, "Cluster", "id", "step", "Start", "NTasks"),
         percent=figure("gres/gpuutil").cast(pl.Float64, strict=False),
-        gpu_mib=size_mib(figure("gres/gpumem")),
-        host_mib=size_mib(figure("mem").fill_null(steps["MaxRSS"])),
+        gpu_mib=_sizes_mib(figure("gres/gpumem")),
+        host_mib=_sizes_mib(figure("mem").fill_null(steps["MaxRSS"])),
     )
 
 
-def _bytes_as_mib(text: str) -> int | None:
-    return formats.parse_memory_mib(text, bare_unit_mib=1 / _MIB)
+def _sizes_mib(texts: pl.Series) -> pl.Series:
+    """In usage, a bare number is bytes."""
+
+    def unit_mib(unit: str) -> float:
+        return (formats.parse_memory_mib(f"{_MIB}{unit}", bare_unit_mib=1 / _MIB) or 0) / _MIB
+
+    numbers = texts.str.strip_chars_end("KMGTP").cast(pl.Float64, strict=False)
+    units = mapped(texts.str.strip_chars_start("0123456789."), unit_mib, pl.Float64())
+    return (numbers * units).ceil().cast(pl.Int64, strict=False)
 
 
 def with_peaks(jobs: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
@@ -139,7 +143,8 @@ def with_peaks(jobs: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
         .cast(pl.Int64),
         sacct_host_mib=pl.when(tasks.is_not_null().all()).then(host_mib.max()),
     )
-    jobs = jobs.join(peaks, on="row", how="left")
+    found = jobs.select("row").join(peaks, on="row", how="left", maintain_order="left")
+    jobs = jobs.hstack(found.drop("row"))
     busy, memory_mib = pl.col("peak_busy"), pl.col("peak_gpu_memory_mib")
     # Unsupported cards and MIG slices read zero. Believe a zero only beside like cards that do not.
     collects = (busy > 0).any().over("partition", "gpu_type") & (

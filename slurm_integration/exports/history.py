@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from functools import lru_cache
 
 import polars as pl
 
@@ -13,18 +12,21 @@ from gputrim.slurm_integration.exports import gpu_figures
 from gputrim.slurm_integration.exports.cells import PLACE, Cells
 from gputrim.slurm_integration.exports.columns import IDS, USED, Need
 from gputrim.slurm_integration.exports.source import EXPORT_HINT
-from gputrim.slurm_integration.exports.typed import mapped, typed
+from gputrim.slurm_integration.exports.typed import typed
 
 _STEP_COLUMNS = (
     *(PLACE, "Cluster", "id", "step", "Start", "NTasks", "MaxRSS"),
     *("TRESUsageInMax", "TRESUsageInAve", "TRESUsageInTot"),
 )
-_WRAPPED = re.compile(r"\s--wrap[= ](.*)", re.DOTALL)
-_SWITCHES = re.compile(
-    r"-[HKOQWXZEIklsuv]+|--(parsable|exclusive|(no-)?requeue|hold|wait|quiet|verbose|pty|label"
+# What precedes the command in a submit line. Dependencies and log names differ each time, so they
+# must not tell workloads apart.
+_SWITCH = (
+    r"-[HKOQWXZEIklsuv]+|--(?:parsable|exclusive|(?:no-)?requeue|hold|wait|quiet|verbose|pty|label"
     r"|overcommit|oversubscribe|contiguous|no-kill|unbuffered|spread-job|use-min-nodes|x11|nice"
     r"|get-user-env|ignore-pbs|no-shell|preserve-env|overlap|exact|propagate|reboot)"
 )
+_OPTION = rf"(?:{_SWITCH}|--\S+=\S*|-[^-\s]\S+|-\S+\s+\S+)(?:\s+|$)"
+_BEFORE_COMMAND = rf"^(?:(?s:.*?)\s--wrap[= ]|\S+\s*(?:{_OPTION})*)"
 
 
 def attempts_of(
@@ -32,17 +34,16 @@ def attempts_of(
 ) -> Attempts:
     _check_columns(cells.rows.columns, [Need.ID, Need.RUNTIME, *needs])
     rows = _with_steps_marked(cells.rows)
-    is_job = pl.col("step") == ""
-    job_rows = rows.filter(is_job)
-    jobs = _without_negative_times(_described(typed(cells, job_rows)), cells)
+    steps = rows.select(name for name in _STEP_COLUMNS if name in rows)
+    steps = gpu_figures.step_figures(
+        _filled(typed(cells, steps.filter(gpu_figures.has_usage(rows))))
+    )
+    jobs = _without_negative_times(_described(typed(cells, rows.filter(step=""))), cells)
+    cells.rows = rows = pl.DataFrame()  # by far the largest thing in memory
     ran = jobs.filter("ran")
     unique = _without_repeats(ran).with_row_index("row")
-
-    steps = rows.filter(gpu_figures.has_usage(rows))
-    steps = _filled(typed(cells, steps.select(name for name in _STEP_COLUMNS if name in steps)))
     measured, damaged = gpu_figures.with_jobstats(unique)
-    steps = _with_job_rows(gpu_figures.step_figures(steps), unique)
-    measured = gpu_figures.with_peaks(measured, steps)
+    measured = gpu_figures.with_peaks(measured, _with_job_rows(steps, unique))
 
     problems = [f"{cells.place_name} {at}: {why}" for at, why in sorted(cells.problems.items())]
     if len(problems) > max(len(jobs), 1) or (problems and jobs.is_empty()):
@@ -50,7 +51,10 @@ def attempts_of(
         raise GputrimError(f"most rows cannot be read ({len(problems):,}):{listed}")
     cards = pl.col("gpus") + (pl.col("shards") / shards_per_gpu if shards_per_gpu else 0.0)
     return Attempts(
-        measured.with_columns(cards).sort("submitted_at", PLACE).select(COLUMNS),
+        measured.with_columns(cards)
+        .select(*COLUMNS, PLACE)
+        .sort("submitted_at", PLACE)
+        .drop(PLACE),
         problems=problems,
         never_ran=len(jobs) - len(ran),
         repeats=len(ran) - len(unique),
@@ -71,16 +75,17 @@ def _check_columns(present: Collection[str], needs: Collection[Need]) -> None:
 
 def _with_steps_marked(rows: pl.DataFrame) -> pl.DataFrame:
     """Adds the job's raw `id`, and `step`, which is empty on a job's own row."""
-    rows = rows.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
-    rows = rows.filter(pl.any_horizontal(pl.col(pl.String).is_not_null()))
     ids = [name for name in reversed(IDS) if name in rows]
     parts = pl.coalesce(ids).str.splitn(".", 2)
     rows = rows.with_columns(id=parts.struct[0], step=parts.struct[1])
     step = pl.col("step")
     owned = pl.col("User").is_not_null() if "User" in rows else pl.lit(False)
     # A spreadsheet turns step 28.0 into 28 and may turn job 28 into 28.0. Steps have no user.
-    unmarked_step = step.is_null() & ~owned & (owned & step.is_null()).any().over("id")
-    marked_job = step.str.contains("^0+$") & owned & step.is_not_null().all().over("id")
+    unmarked_step = step.is_null() & ~owned
+    marked_job = step.str.contains("^0+$").fill_null(False) & owned
+    if rows.select((unmarked_step | marked_job).any()).item():
+        unmarked_step &= (owned & step.is_null()).any().over("id")
+        marked_job &= step.is_not_null().all().over("id")
     return rows.with_columns(
         step=pl.when(unmarked_step).then(pl.lit("0")).when(~marked_job).then(step).fill_null("")
     )
@@ -130,7 +135,7 @@ def _described(rows: pl.DataFrame) -> pl.DataFrame:
         qos=pl.col("QOS").fill_null(""),
         name=pl.col("JobName").fill_null(""),
         work_dir=pl.col("WorkDir").fill_null(""),
-        command=mapped(rows["SubmitLine"], _command, pl.String()),
+        command=pl.col("SubmitLine").str.replace(_BEFORE_COMMAND, ""),
         interactive=pl.col("SubmitLine").str.contains(r"^(\S*/)?(srun|salloc)\b").fill_null(False),
         submitted_at=pl.coalesce("Submit", started_at).cast(pl.Float64),
         eligible_at=pl.col("Eligible").cast(pl.Float64),
@@ -144,7 +149,8 @@ def _described(rows: pl.DataFrame) -> pl.DataFrame:
         nodes=pl.coalesce("nodes", "NNodes", "AllocNodes", 1).clip(1),
         ran=ran,
     )
-    return rows.with_columns(state=pl.coalesce(state, _state_from_exit_code()))
+    rows = rows.with_columns(state=pl.coalesce(state, _state_from_exit_code()))
+    return rows.drop(name for name in USED if name in rows and name != "AdminComment")
 
 
 def _state_from_exit_code() -> pl.Expr:
@@ -172,7 +178,10 @@ def _without_repeats(jobs: pl.DataFrame) -> pl.DataFrame:
     """Exports that overlap list an attempt twice. The longer record is the later one."""
     unsure = pl.col("started_at").is_null() | pl.col("id").str.ends_with("+")
     key = pl.struct("cluster", "id", "started_at", pl.when(unsure).then(PLACE))
-    return jobs.sort("runtime_s", pl.col("ended_at").is_not_null()).filter(key.is_last_distinct())
+    ranked = jobs.select(key=key, runtime_s="runtime_s", ended=pl.col("ended_at").is_not_null())
+    ranked = ranked.with_row_index().sort("runtime_s", "ended", "index")
+    repeats = ranked.filter(~pl.col("key").is_last_distinct())["index"]
+    return jobs.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(repeats.implode()))
 
 
 def _with_job_rows(steps: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
@@ -189,20 +198,3 @@ def _with_job_rows(steps: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
         .sort("at")
         .join_asof(attempts, on="at", by=["cluster", "id"], check_sortedness=False)
     )
-
-
-def _command(submit_line: str) -> str:
-    """What was run, without Slurm's own options: dependencies and log names differ each time."""
-    if wrapped := _WRAPPED.search(submit_line):
-        return wrapped[1]
-    words = submit_line.split()[1:]
-    at = 0
-    while at < len(words) and words[at].startswith("-"):
-        at += 2 if _takes_next_word(words[at]) else 1
-    return " ".join(words[at:])
-
-
-@lru_cache(maxsize=1024)
-def _takes_next_word(option: str) -> bool:
-    has_value = "=" in option or (len(option) > 2 and option[1] != "-")
-    return not has_value and not _SWITCHES.fullmatch(option)

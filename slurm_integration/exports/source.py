@@ -6,7 +6,6 @@ import itertools
 import re
 import sys
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO, cast
 
@@ -61,26 +60,26 @@ def _read(text: TextIO, name: str) -> Cells:
     for number, line in enumerate(itertools.islice(text, _MOST_TITLE_LINES), 1):
         if line.lstrip().startswith("{"):
             return read_json(line + text.read(), name)
-        headings = {columns.canonical(word) for word in re.findall(r"\w+", line)}
-        if len(headings.intersection(columns.USED)) < 2:
+        header = line.rstrip("\n")
+        delimiters = _DELIMITER.findall(header)
+        delimiter = max(delimiters, key=delimiters.count, default=None)
+        headings = {columns.canonical(cell.strip('"')) for cell in header.split(delimiter)}
+        if len(headings.intersection(columns.USED)) < 2 or "sacct " in header:
             continue
-        header, second = line.rstrip("\n"), text.readline()
-        if _RULER.fullmatch(second.rstrip("\n")):
-            return read_fixed_width(header, second, _lines("", text, number + 2))
-        if delimiters := _DELIMITER.findall(header):
-            delimiter = max(delimiters, key=delimiters.count)
-            return read_delimited(header, delimiter, _lines(second, text, number + 1))
+        if delimiter:
+            return read_delimited(header, delimiter, _lines(text, number + 1))
+        if _RULER.fullmatch(ruler := text.readline().rstrip("\n")):
+            return read_fixed_width(header, ruler, pl.concat(_lines(text, number + 2)))
     raise GputrimError(
         f"{name} has no header line with sacct's column names, or is not UTF-8; {EXPORT_HINT}"
     )
 
 
-def _lines(first: str, text: TextIO, first_number: int) -> pl.DataFrame:
-    def chunks() -> Iterator[pl.Series]:
-        chunk = first + text.read(_CHUNK_CHARACTERS) + text.readline()
-        while True:
-            yield pl.Series("text", chunk.removesuffix("\n").split("\n"))
-            if not (chunk := text.read(_CHUNK_CHARACTERS) + text.readline()):
-                return
-
-    return pl.concat(chunks()).to_frame().with_row_index(PLACE, offset=first_number)
+def _lines(text: TextIO, number: int) -> list[pl.DataFrame]:
+    """Numbered lines, in batches that can each be let go once they are split into cells."""
+    batches: list[pl.DataFrame] = []
+    while (chunk := text.read(_CHUNK_CHARACTERS) + text.readline()) or not batches:
+        lines = pl.DataFrame({"text": chunk.removesuffix("\n").split("\n")})
+        batches.append(lines.with_row_index(PLACE, offset=number))
+        number += len(lines)
+    return batches
