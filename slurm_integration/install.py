@@ -165,6 +165,8 @@ def plan_uninstall(site: Site) -> Plan:
         raise GputrimError(f"gputrim is not installed beside {site.slurm_conf}")
     settings = read_settings(site.slurm_conf)
     in_use = [s for s in HOOKS if str(site.hook(s)) in _named_hooks(settings, s)]
+    if not in_use and _controller_names_hooks(site):
+        raise GputrimError("Slurm still runs gputrim's hooks; run `scontrol reconfigure` first")
     remove = [f"{setting}={site.hook(setting)}" for setting in in_use]
     add = [f"{setting}={hook}" for setting in in_use for hook in record.site_hooks[setting]]
 
@@ -185,6 +187,14 @@ def plan_uninstall(site: Site) -> Plan:
         inside = [*map(site.hook, HOOKS), *parts, site.record_file, site.hooks_dir]
         changes += [Remove(path) for path in (*added, *inside) if path.exists()]
     return Plan(changes, remove, add)
+
+
+def _controller_names_hooks(site: Site) -> bool:
+    try:
+        rules = read_rules(site.commands)
+    except GputrimError:
+        return False  # it will read slurm.conf when it starts
+    return any(str(site.hook(setting)) in rules.listed(setting) for setting in HOOKS)
 
 
 def _job_submit_text(site: Site, config: Config) -> str:
@@ -238,10 +248,12 @@ def _units(site: Site) -> list[Write]:
     words = {
         "PYTHON": sys.executable,
         "CONFIG": str(site.config_file),
-        "SLURM_CONF": f"SLURM_CONF={site.slurm_conf}",
         "PATH": f"PATH={site.slurm_bin}:/usr/sbin:/usr/bin:/sbin:/bin",
     }
     values = {name: shlex.quote(word).replace("%", "%%") for name, word in words.items()}
+    # Nodes that fetch their configuration from the controller have no file at the usual place.
+    named = shlex.quote(f"SLURM_CONF={site.slurm_conf}").replace("%", "%%")
+    values["SLURM_CONF"] = "" if str(site.slurm_conf) in _USUAL_CONFS else f" {named}"
     units = [Write(site.units_dir / name, _template(f"systemd/{name}", values)) for name in UNITS]
     for unit in units:
         if unit.path.exists() and not _is_ours(unit.path):

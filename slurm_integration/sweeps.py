@@ -1,12 +1,12 @@
 """Trims and restores jobs that are already waiting, as their siblings' results come in."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from gputrim.common.decide.rightsize import Terms
+from gputrim.common.decide.rightsize import Terms, notice
 from gputrim.common.decide.sweep import sweep
-from gputrim.common.records.decisions import Action, Decision
+from gputrim.common.records.decisions import Action, Decision, JournalEntry, Mode, Outcome, Policy
 from gputrim.common.records.jobs import Job, Snapshot
 from gputrim.common.service.feature import Feature
 from gputrim.slurm_integration.client import squeue, text_of
@@ -38,8 +38,35 @@ class SweepFeature(Feature):
     def __init__(self, service: "Service") -> None:
         super().__init__(service)
         self._commands = SlurmCommands(service.config.slurm.bin_dir, service.config.slurm.conf)
+        self._untold: dict[str | None, str] = {}  # by ticket
 
     def decide(self, snapshot: Snapshot) -> Iterable[Decision]:
+        return [*self._tell_owners(snapshot), *self._judge(snapshot)]
+
+    def decided(self, entries: Sequence[JournalEntry]) -> None:
+        settings = self.service.config.notify
+        if settings.smtp_host or settings.webhook_url:
+            return
+        for entry in entries:
+            if entry.decision.action is Action.TRIM and entry.outcome is Outcome.DONE:
+                self._untold[entry.decision.job.ticket] = notice(entry.decision) or ""
+
+    def _tell_owners(self, snapshot: Snapshot) -> Iterator[Decision]:
+        """Where no mail is sent, a job that was trimmed while it waited is told once it runs."""
+        live = {job.ticket for job in (*snapshot.running, *snapshot.pending)}
+        self._untold = {ticket: line for ticket, line in self._untold.items() if ticket in live}
+        for job in snapshot.running:
+            if job.trimmed and (line := self._untold.get(job.ticket)):
+                yield Decision(
+                    policy=Policy.RIGHTSIZE,
+                    action=Action.REPORT,
+                    job=job,
+                    at=snapshot.at,
+                    mode=Mode.ENFORCE,
+                    reason=line.removeprefix("gputrim: "),
+                )
+
+    def _judge(self, snapshot: Snapshot) -> Iterator[Decision]:
         rerunning = rerunning_users(snapshot)
         waiting = cache(self._waiting)  # asked for only if some job is worth trimming
         settings: dict[str, Setting] = {}

@@ -9,6 +9,7 @@ local SOCKET = @SUBMIT_SOCKET@
 local TIMEOUT_S = @TIMEOUT_S@
 local PAUSE_S = @PAUSE_S@
 local MAX_REQUEST_BYTES = @MAX_REQUEST_BYTES@
+local MAX_VARIABLES = 300 -- each look-up reads the whole environment
 
 local GPU_FIELDS = { "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket" }
 local OTHER_FIELDS = {
@@ -98,13 +99,18 @@ local function describe(job)
     for _, name in ipairs(GPU_FIELDS) do add(name, job[name]) end
     for _, name in ipairs(OTHER_FIELDS) do add(name, job[name]) end
     local script, argv = job.script, job.argv
-    for index = 0, argv and job.argc - 1 or -1 do add("argv " .. index, argv[index]) end
+    for index = 0, argv and job.argc - 1 or -1 do
+        if bytes > MAX_REQUEST_BYTES then return nil end
+        add("argv " .. index, argv[index])
+    end
     if script and bytes <= MAX_REQUEST_BYTES then
-        local environment, seen = job.environment, {}
-        add("overcommit", environment.SLURM_OVERCOMMIT) -- the request does not show it
+        local environment, seen, names = job.environment, {}, 0
         for name in script:gmatch("%${?([%a_][%w_]*)") do
-            if not seen[name] then add("env " .. name, environment[name]) end
-            seen[name] = true
+            if not seen[name] then
+                seen[name], names = true, names + 1
+                if names > MAX_VARIABLES or bytes > MAX_REQUEST_BYTES then return nil end
+                add("env " .. name, environment[name])
+            end
         end
     end
     if bytes > MAX_REQUEST_BYTES then return nil end
@@ -137,6 +143,7 @@ end
 
 local function consult(job)
     if not (has_socket and has_unix) or paused() or not wants_gpu(job) then return end
+    if job.cron_job then return end -- scrontab requeues its jobs by rules of its own
     local request = describe(job)
     local reply = request and exchange(request)
     if not reply then return end

@@ -69,14 +69,6 @@ def check_cluster(rules: Rules) -> Iterator[Finding]:
         "without multifactor priority there is no fair share, and no boost for short jobs",
         *("# slurm.conf", "PriorityType=priority/multifactor"),
     )
-    yield from unless(
-        setting("ConstrainDevices") == "yes" and "cgroup" in setting("TaskPlugin", ""),
-        "isolation",
-        Verdict.WARN,
-        "a job can use GPUs that it was not given",
-        *("# slurm.conf", "ProctrackType=proctrack/cgroup", "TaskPlugin=task/cgroup"),
-        *("# cgroup.conf", "ConstrainDevices=yes"),
-    )
     with_gpus = {name for hardware in rules.hardware for name in hardware.partitions}
     for name in sorted(with_gpus & rules.partitions.keys()):
         defaults = rules.partitions[name].defaults
@@ -102,3 +94,12 @@ def check_device_files(gres_conf: Path) -> Iterator[Finding]:
             message = f"{name} is no character device, so jobs get no CUDA_VISIBLE_DEVICES"
             fix = [f"# {gres_conf}: name the card's device", "File=/dev/nvidia0"]
             yield Finding("devices", Verdict.FAIL, message, fix)
+
+
+def check_isolation(rules: Rules, cgroup_conf: Path) -> Iterator[Finding]:
+    settings = read_settings(cgroup_conf) if cgroup_conf.exists() else {}
+    constrained = settings.get("constraindevices", ["no"])[-1].lower() in ("yes", "true", "1")
+    if not constrained or "cgroup" not in rules.settings.get("TaskPlugin", ""):
+        fix = ["# slurm.conf", "ProctrackType=proctrack/cgroup", "TaskPlugin=task/cgroup"]
+        fix += ["# cgroup.conf", "ConstrainDevices=yes"]
+        yield Finding("isolation", Verdict.WARN, "a job can use GPUs that it was not given", fix)

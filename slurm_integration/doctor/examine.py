@@ -8,7 +8,11 @@ from gputrim.common.findings import Finding, Verdict
 from gputrim.common.service.checkup import Checkup
 from gputrim.slurm_integration.accounting import account_tree
 from gputrim.slurm_integration.commands import SlurmCommands
-from gputrim.slurm_integration.doctor.cluster import check_cluster, check_device_files
+from gputrim.slurm_integration.doctor.cluster import (
+    check_cluster,
+    check_device_files,
+    check_isolation,
+)
 from gputrim.slurm_integration.doctor.fair_share import check_fair_share
 from gputrim.slurm_integration.doctor.hooks import check_hooks, check_path
 from gputrim.slurm_integration.doctor.sharing import Cards, check_sharing
@@ -22,6 +26,7 @@ def examine(site: Site, config: Config, seen: Checkup | GputrimError) -> Iterato
         rules = read_rules(site.commands)
         yield from check_cluster(rules)
         yield from check_device_files(site.slurm_conf.with_name("gres.conf"))
+        yield from check_isolation(rules, site.slurm_conf.with_name("cgroup.conf"))
         yield from check_hooks(site, config, rules)
         yield check_path(site, config, rules)
         yield from examine_sharing(site.commands, rules, seen)

@@ -26,7 +26,7 @@ def check_hooks(site: Site, config: Config, rules: Rules) -> Iterator[Finding]:
         message = f"missing or not executable, which may drain nodes: {', '.join(broken)}"
         yield Finding("hooks", Verdict.FAIL, message, [_INSTALL])
     elif plan.add_lines or plan.remove_lines:
-        message = f"{site.slurm_conf} does not name gputrim's hooks, and only them"
+        message = f"{site.slurm_conf} must name gputrim's hooks, which run the site's own"
         yield Finding("hooks", Verdict.FAIL, message, [*plan.conf_lines(), "scontrol reconfigure"])
     elif readiness.missing_hooks(rules) or not _loads_lua(rules):
         message = "the controller has not read the new slurm.conf, so nothing is trimmed"

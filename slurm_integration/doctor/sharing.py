@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gputrim.common.findings import Finding, Verdict
 from gputrim.common.service.checkup import some_of
@@ -45,6 +45,15 @@ def check_sharing(rules: Rules, limits: Limits, cards: Cards) -> Iterator[Findin
         yield from _or_fine("placement", _placement(rules), "a share stays on one card")
         yield from _or_fine("billing", _billing(rules), "a card's shards cost what the card does")
         yield from _or_fine("quotas", _quotas(rules, limits), "shards get past no GPU limit")
+    else:
+        # Users can ask for shards as soon as they are declared, so these are best mended first.
+        sizes = ((h, min(filter(None, cards.gib(h)), default=0)) for h in rules.hardware)
+        planned = replace(
+            rules, hardware=tuple(replace(h, shards_per_gpu=n) for h, n in sizes if n)
+        )
+        if planned.hardware:
+            for finding in (*_billing(planned), *_quotas(planned, limits)):
+                yield replace(finding, verdict=Verdict.WARN)
 
 
 def _or_fine(check: str, findings: Iterable[Finding], message: str) -> list[Finding]:
@@ -167,5 +176,6 @@ def _list_line(
 ) -> str:
     # Slurm lists the TRES that it always tracks, which slurm.conf need not name.
     implied = {"cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages"}
+    implied |= {"gres/gpumem", "gres/gpuutil"}
     kept = [value for value in rules.listed(setting) if value not in {*drop, *implied}]
     return f"{setting}={','.join(dict.fromkeys([*kept, *add]))}"

@@ -12,6 +12,8 @@ from gputrim.slurm_integration.submit.rewrite import shards_in
 from gputrim.slurm_integration.submit.setting import Setting
 
 _SEE_DOCTOR = "; `gputrim doctor` says more"
+# Slurm does not show Lua this option, so it is known only where the script names it.
+_OVERCOMMITS = re.compile(r"^#SBATCH.*\s(-O|--overcommit)\b", re.MULTILINE)
 
 
 def against_any_change(setting: Setting) -> str | None:
@@ -128,7 +130,7 @@ def _against_place(setting: Setting) -> str | None:
         return "it asks for more GPUs than its limits allow"
     if setting.pinned_cpus and (
         setting.pinned_cpus % request.tasks
-        or request.text("overcommit")
+        or _OVERCOMMITS.search(request.text("script"))
         or (request.number("pn_min_cpus") or 1) > request.tasks
     ):
         return "its CPUs could not be kept exactly; --cpus-per-task would settle them"

@@ -39,7 +39,7 @@ class SubmitProcess:
         self._store = Store.open(config)
         self._forecasts = ForecastCache()
         self._desk = Desk(config, hash_key(config), self._forecasts.get)
-        self._unsent: queue.SimpleQueue[Decision] = queue.SimpleQueue()
+        self._unsent: queue.SimpleQueue[Decision | None] = queue.SimpleQueue()
         self._view: View = service.recv()
         self._forecasts.refresh(self._store)
 
@@ -89,15 +89,23 @@ class SubmitProcess:
                 except SQLAlchemyError:
                     continue  # the old view goes stale, and then nothing is trimmed
                 self._view = view
+        except (EOFError, OSError):
+            pass  # the service has stopped
         finally:
-            os._exit(0)
+            self._unsent.put(None)
 
     def _hand_back(self) -> None:
-        while True:
-            batch = [self._unsent.get()]
-            batch += (self._unsent.get() for _ in range(self._unsent.qsize()))
-            self._service.send(batch)
-            time.sleep(_BATCH_EVERY_S)
+        """Ends the process when it has handed back the last decision, or nobody takes them."""
+        try:
+            while True:
+                batch = [self._unsent.get()]
+                batch += (self._unsent.get() for _ in range(self._unsent.qsize()))
+                self._service.send([decision for decision in batch if decision])
+                if not all(batch):
+                    break
+                time.sleep(_BATCH_EVERY_S)
+        finally:
+            os._exit(0)
 
 
 def _receive(connection: socket.socket) -> Fields:

@@ -13,6 +13,11 @@ from gputrim.slurm_integration.submit.wire import Fields
 _NOT_SET = {"65534", "4294967294"}
 _UNLIMITED = 4294967295
 _TASK_RANGE = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
+# Submitted from inside another job, these hold that job's values until Slurm replaces them.
+_SET_ANEW = re.compile(
+    r"SLURM_(JOB_?ID|ARRAY_.*|STEP.*|.*NODELIST|JOB_GPUS|GPUS_ON_NODE|PROCID|LOCALID|SUBMIT_HOST)"
+    r"|SLURMD_NODENAME|CUDA_VISIBLE_DEVICES|HOSTNAME|TMPDIR"
+)
 
 
 class Per(StrEnum):
@@ -71,7 +76,8 @@ class Request:
     @property
     def environment(self) -> Mapping[str, str]:
         """Of the variables that the script mentions."""
-        return {name[4:]: value for name, value in self.fields.items() if name.startswith("env ")}
+        given = {name[4:]: value for name, value in self.fields.items() if name.startswith("env ")}
+        return {name: value for name, value in given.items() if not _SET_ANEW.fullmatch(name)}
 
     @property
     def time_limit_s(self) -> int | None:

@@ -11,7 +11,7 @@ from gputrim.common.config.root import Config
 from gputrim.common.report.text import printable
 
 # The controller waits while a script is read, so a job with a longer one passes unchanged.
-MAX_REQUEST_BYTES = 128 * 1024
+MAX_REQUEST_BYTES = 64 * 1024
 
 Fields = Mapping[str, str]
 

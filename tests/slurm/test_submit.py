@@ -24,10 +24,9 @@ SPEC = ClusterSpec(
     partition_options="Nodes=n1",
     extra_conf=f"""
 PartitionName=pergpu Nodes=n1 DefCpuPerGPU=3 DefMemPerGPU=5000 MaxTime=2:00:00 {WEIGHTS}
-PartitionName=unbilled Nodes=ALL TRESBillingWeights="CPU=1,GRES/gpu=80"
+PartitionName=unbilled Nodes=ALL MaxTime=60 TRESBillingWeights="CPU=1,GRES/gpu=80"
 """,
 )
-SETTINGS = {"prices": {"by_gpu_type": {"a100": 4, "l4": 3}}}
 
 STEP = """
 while [ -e wait ]; do sleep 0.2; done
@@ -167,7 +166,7 @@ def test_gpus_that_are_never_touched_are_dropped_and_come_back_in_a_rerun(ready)
     assert {(tres.gpus, tres.shards) for tres in given} == {(1, 0)}
 
 
-def test_a_cheaper_type_is_chosen_unless_the_owner_named_one(ready):
+def test_a_type_that_holds_the_need_is_chosen_unless_the_owner_named_one(ready):
     body = "#GPUTRIM gpu-memory=40G\n" + STEP + '\ntest -n "$SLURM_RESTART_COUNT"'
     script = ready.write_script("large.sh", body)
     named = told(ready, "--gres=gpu:l4:1 -p unbilled", script)
@@ -205,7 +204,7 @@ def test_what_cannot_be_rewritten_is_left_with_advice_and_a_reason(ready, option
 
 
 def test_no_published_spelling_is_refused_or_loses_cpus_or_memory_for_being_trimmed(ready):
-    with gzip.open(shared_file("data/sacct/sbatch_option_spellings.csv.gz"), "rt") as file:
+    with gzip.open(shared_file("sacct/sbatch_option_spellings.csv.gz"), "rt") as file:
         options = sorted({row["option"] for row in csv.DictReader(file)})
     for number, option in enumerate(options):
         gpu = "" if re.match("--(gres|gpus)", option) else "#SBATCH --gres=gpu:1"
@@ -263,8 +262,11 @@ def test_shards_get_past_no_quota_and_doctors_line_mends_it(ready, site):
 
 def test_a_growing_sweep_is_trimmed_and_goes_back_after_one_miss(ready):
     sizes = "sizes=(6000 6000 6000 6000 90000 0 0 0 0 0); mib=${sizes[$SLURM_ARRAY_TASK_ID]}"
+    told = 'until [ -z "$SLURM_SHARDS_ON_NODE" -o -s /proc/$$/fd/2 ]; do sleep 0.2; done'
     fits = '[ $mib = 90000 ] && { test -z "$SLURM_SHARDS_ON_NODE"; exit; }'
-    script = ready.write_script("sweep.sh", f"{sizes}\n{fits}\n[ $mib = 0 ] || {TRAIN} $mib")
+    script = ready.write_script(
+        "sweep.sh", f"{sizes}\n{fits}\n[ $mib = 0 ] || {TRAIN} $mib\n{told}"
+    )
     array, notice = submit(ready, "-H --gpus=1 -n1 -p pergpu -t 20 --array=0-9", script)
     assert notice == ""
 
@@ -283,6 +285,7 @@ def test_a_growing_sweep_is_trimmed_and_goes_back_after_one_miss(ready):
     ready.run("scontrol", "release", f"{array}_[5-9]")
     ready.wait_until_ended(array)
 
+    assert "asked for 1 GPU, given" in (ready.work / f"slurm-{array}_3.out").read_text()
     rows = ready.attempts(array, "JobID", "State", "AllocTRES")
     seen = sorted((row["JobID"][-1], parse_tres(row["AllocTRES"]).gpus) for row in rows)
     assert seen == sorted([(task, 1) for task in "012456789"] + [("3", 0), ("4", 0)])
@@ -327,6 +330,18 @@ def test_the_sites_script_runs_first_and_edits_to_it_take_effect(ready):
     assert read_marker(comment).asked == "gpu:1"
     assert "not here" in refusal
     assert "gputrim" not in refusal
+
+
+def test_uninstall_keeps_the_hooks_while_the_controller_runs_them(ready):
+    original = ready.conf.read_text()
+    try:
+        ready.conf.write_text(re.sub(r"(?m)^\w+log=.*", "", original))
+        done = ready.run(sys.executable, "-m", "gputrim.cli", "slurm", "uninstall", check=False)
+    finally:
+        ready.conf.write_text(original)
+
+    assert "scontrol reconfigure" in done.stderr
+    assert (ready.conf.parent / "gputrim/epilog").exists()
 
 
 def submit_process(cluster):

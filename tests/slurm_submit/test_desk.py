@@ -94,6 +94,7 @@ def test_a_request_for_no_gpus_is_none_of_our_business():
         (view(), {"tres_per_job": "gres/gpu:1"}, "more than one way"),
         (view(), {"min_nodes": 1, "max_nodes": 2}, "several nodes"),
         (view(), {"cpus_per_tres": "gres/gpu:3", "num_tasks": 2, "max_nodes": 1}, "kept exactly"),
+        (view(), {"cpus_per_tres": "gres/gpu:3", "script": "#SBATCH -O"}, "kept exactly"),
         (view(), {"script": "ray start --head"}, "Ray cluster"),
     ],
 )
@@ -129,7 +130,7 @@ def test_at_most_23_jobs_of_2000_mib_fit_on_46068():
     site = view(
         nodes=("Gres=gpu:l40s:1,shard:l40s:45",),
         partition={"TRESBillingWeights": ""},
-        card_mib=46068,
+        card_mib={"n1": 46068},
     )
 
     edits = answer(site, forecast(1000, busy=0.01), script="#GPUTRIM gpu-memory=2000M").edits
@@ -156,6 +157,18 @@ def test_fewer_gpus_keep_the_cpus_and_memory_of_all_of_them():
     assert (edits["tres_per_node"], edits["tres_per_job"]) == ("gres/gpu:1", "")
     assert (edits["pn_min_cpus"], edits["min_mem_per_node"]) == ("32", "64000")
     assert read_marker(edits["marker"]).asked == "gpu:4"
+
+
+def test_a_cheaper_profile_is_chosen_only_where_nothing_ties_the_job_to_a_type():
+    nodes = (BARE, "Gres=gpu:1g.10gb:7")
+    sizes = {"n1": 81920, "n2": 9728}
+    site, light = view(nodes, card_mib=sizes), forecast(busy=0.05)
+    typed_quota = view(nodes, quota=limits(user={"GrpTRES": "gres/gpu:a100=1"}), card_mib=sizes)
+
+    assert answer(site, light).edits["tres_per_node"] == "gres/gpu:1g.10gb:1"
+    assert is_left(answer(site, light, tres_per_node="gres/gpu:a100:1"))
+    assert is_left(answer(site, light, features="old"))
+    assert is_left(answer(typed_quota, light))
 
 
 def test_a_job_that_is_left_may_still_hear_that_its_limit_is_long():
@@ -209,4 +222,5 @@ def test_a_workload_is_what_it_runs_and_on_how_much_and_nothing_of_it_is_kept():
         len({key(), key(**{"env BATCH": 64}), key(tres_per_node="gres/gpu:2"), key(work_dir="/b")})
         == 4
     )
+    assert key(script="a $SLURM_JOB_ID") == key(script="a $SLURM_JOB_ID", **{"env SLURM_JOB_ID": 5})
     assert "hunter2" not in encode(job())

@@ -1,7 +1,11 @@
 import pytest
 
 from gputrim.common.findings import Verdict
-from gputrim.slurm_integration.doctor.cluster import check_cluster, check_device_files
+from gputrim.slurm_integration.doctor.cluster import (
+    check_cluster,
+    check_device_files,
+    check_isolation,
+)
 from gputrim.slurm_integration.doctor.sharing import Cards, check_sharing
 from support.submissions import limits, rules
 
@@ -42,7 +46,6 @@ def test_a_sound_site_has_nothing_to_fix():
         (rules(partition={"TRESBillingWeights": ""}), WARN, '"CPU=1,GRES/gpu=80,GRES/shard=1"'),
         (rules(JobRequeue="0"), WARN, "JobRequeue=1"),
         (rules(MinJobAge="2 sec"), WARN, "MinJobAge=300"),
-        (rules(ConstrainDevices="no"), WARN, "ConstrainDevices=yes"),
         (rules(DefMemPerCPU="UNLIMITED"), WARN, "DefMemPerCPU="),
         (rules(SelectType="select/linear"), FAIL, "select/cons_tres"),
         (rules(AccountingStorageType="(null)"), FAIL, "slurmdbd"),
@@ -63,6 +66,23 @@ def test_a_gpu_quota_is_moved_to_billing_and_a_ban_extended_to_shards():
         "sacctmgr modify account where name=physics set GrpTRES=gres/gpu=-1,billing=160",
         "sacctmgr modify qos where name=normal set MaxTRES=gres/shard=0",
     ]
+
+
+def test_billing_and_quotas_are_shown_before_shards_are_declared():
+    site = rules(["Gres=gpu:a100:2"], partition={"TRESBillingWeights": "GRES/gpu=80"})
+
+    found = troubles(site, limits(user={"GrpTRES": "gres/gpu=1"}))
+
+    assert {f.check: f.verdict for f in found} == {"shards": WARN, "billing": WARN, "quotas": WARN}
+
+
+def test_devices_should_be_constrained(tmp_path):
+    conf = tmp_path / "cgroup.conf"
+    assert [finding.verdict for finding in check_isolation(rules(), conf)] == [WARN]
+
+    conf.write_text("constraindevices = YES  # since the upgrade\n")
+
+    assert list(check_isolation(rules(), conf)) == []
 
 
 def test_a_gpu_must_be_a_character_device(tmp_path):

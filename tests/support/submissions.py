@@ -13,7 +13,6 @@ from support.records import T0
 SETTINGS = {
     "AccountingStorageTRES": "cpu,mem,energy,node,billing,gres/gpu,gres/shard",
     "AccountingStorageType": "accounting_storage/slurmdbd",
-    "ConstrainDevices": "yes",
     "DefMemPerCPU": "1000",
     "Epilog[0]": "/etc/slurm/gputrim/epilog",
     "GresTypes": "gpu,shard",
@@ -64,7 +63,7 @@ def limits(account=None, user=None, qos=None):
 
 
 def view(nodes=(A100,), partition=None, settings=None, quota=None, card_mib=None, **fields):
-    parsed = parse_nodes(nodes_text(nodes), {"n1": card_mib} if card_mib else {})
+    parsed = parse_nodes(nodes_text(nodes), card_mib or {})
     return View(
         rules=rules(nodes, partition, **settings or {}),
         limits=quota or limits(),
@@ -99,7 +98,8 @@ def fields(script="python train.py", **named):
 
 def desk(known=None, mode="enforce", **rightsize):
     settings = {"only_when_contended": False, "control_every": 0} | rightsize
-    config = Config.model_validate({"mode": mode, "rightsize": settings})
+    prices = {"by_gpu_type": {"a100": 4, "1g.10gb": 1.5}}
+    config = Config.model_validate({"mode": mode, "rightsize": settings, "prices": prices})
     return Desk(config, b"key", lambda _: known or forecast())
 
 
