@@ -13,21 +13,21 @@ Send = Callable[[Mapping[str, Any]], Any]  # makes the call, with these keyword 
 
 def submit(send: Send, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Any:
     """Returns at once, as `.remote()` does. The work starts when it is admitted."""
-    if _may_wait(options) and (line := _line(private.session())):
+    line = _line(private.session())
+    if line and line.is_gated and _may_wait(options):
         return line.submit(send, [*args, *kwargs.values()], options["num_gpus"])
     return send({})
 
 
 def _may_wait(options: Options) -> bool:
-    return (
-        private.is_driver()  # a worker's calls are children, and their parent may wait for them
-        and not in_placement_group(options)  # the group already holds its GPUs
-        and options.get("lifetime") != "detached"  # it must outlive its driver's gate
-    )
+    # A group already holds its GPUs, and a detached actor must outlive its driver's gate.
+    return not in_placement_group(options) and options.get("lifetime") != "detached"
 
 
 @cache
 def _line(session: object) -> Any:
+    if not private.is_driver():
+        return None  # a worker's calls are children, and their parent may be waiting for them
     try:
         from gputrim.ray_integration.admission.line import Line
 

@@ -127,6 +127,7 @@ class Desk:
 
     def _grant(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
+            self._headroom.note_granted(job.held.gpus)
             if job.kind is Kind.BATCH:
                 self.started[job.id] = self.queued.pop(job.id)
             else:

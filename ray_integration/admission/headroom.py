@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_LOOKAHEAD = 0.25
+_LOOKAHEAD = 0.25  # of the cluster
+_LOOKAHEAD_S = 0.5  # of work, which is more where tasks are short
 _SETTLE_S = 1.0
 _ROUNDING = 1e-6
 
@@ -23,8 +24,9 @@ class Headroom:
     def __init__(self) -> None:
         self._gpus = Gpus(0, 0)
         self._overbooked = 0.0
+        self._granted = self._granted_per_s = 0.0
         self._draining = False
-        self._window: list[float] = []
+        self._window = [0.0]  # GPUs that lay free beside gated work
         self._window_at = 0.0
 
     @property
@@ -43,10 +45,15 @@ class Headroom:
         if now - self._window_at >= _SETTLE_S:
             wasted = min(self._window)
             self._overbooked = max(0.0, self._overbooked + (wasted if wasted > _ROUNDING else -1))
+            self._granted_per_s, self._granted = self._granted / (now - self._window_at), 0.0
             self._window, self._window_at = [self._window[-1]], now
+
+    def note_granted(self, gpus: float) -> None:
+        self._granted += gpus
 
     def capacity(self, widest_waiting: float) -> float:
         if self._draining:
             return self.reach
-        lookahead = max(1.0, _LOOKAHEAD * self._gpus.total, widest_waiting)
+        turnover = _LOOKAHEAD_S * self._granted_per_s
+        lookahead = max(1.0, _LOOKAHEAD * self._gpus.total, turnover, widest_waiting)
         return max(self.reach, self._gpus.total + lookahead) + self._overbooked

@@ -49,6 +49,7 @@ class Latch:
             num_cpus=0,
             max_concurrency=WINDOW,
             concurrency_groups={"opening": 1},
+            lifetime="non_detached",
             max_restarts=-1,
             max_task_retries=-1,
             enable_task_events=False,

@@ -42,7 +42,7 @@ _TIMEOUT_S = 5.0
 _ABSENT_SERVICE_S = 5.0
 _SLOW_SERVICE_S = 20.0
 _ASK_AGAIN_S = 10.0
-_OFFERED = 64
+_OFFERED = 32  # more than it holds, so that its holding can double with each answer
 
 
 @dataclass(slots=True)
@@ -65,10 +65,9 @@ class Line:
         self._holding: dict[int, _Work] = {}
         self._passed: set[int] = set()  # open, though an earlier gate is still shut
         self._answered_s = self._actors_checked_s = time.monotonic()
-        self._gated = (self._config.fair_share.mode or self._config.mode) is Mode.ENFORCE
-        self._gated = self._ask(
-            ServiceClient(self._config, self._config.ray.timeout_s), self._knock(())
-        ).gated
+        self.is_gated = (self._config.fair_share.mode or self._config.mode) is Mode.ENFORCE
+        self._hasty = ServiceClient(self._config, self._config.ray.timeout_s)
+        self.is_gated = self._ask(self._hasty, self._knock(())).gated
         threading.Thread(target=self._keep_going, name="gputrim-gate", daemon=True).start()
         atexit.register(self._leave)
 
@@ -83,8 +82,6 @@ class Line:
 
     def submit(self, send: Send, arguments: Sequence[Any], gpus: float) -> Any:
         with self._lock:
-            if not self._gated:
-                return send({})
             self._latch = self._latch or Latch()
             number = self._next_number
             self._next_number += 1
@@ -102,7 +99,7 @@ class Line:
         client = ServiceClient(self._config, _TIMEOUT_S)
         knocked, knocked_s = self._knock(()), time.monotonic()
         while True:
-            time.sleep(_POLL_S)
+            time.sleep(_POLL_S if self.is_gated else _HEARTBEAT_S)
             try:
                 # Always in this order: `submit` holds ours while Ray takes its own.
                 with self._lock, private.while_connected(self._session) as connected:
@@ -139,7 +136,7 @@ class Line:
         for work in window:
             work.inputs = [reference for reference in work.inputs if reference not in done]
         ready = (w.ticket for w in window if not w.inputs and w.ticket.number in self._waiting)
-        return list(islice(ready, _OFFERED))
+        return list(islice(ready, _OFFERED + len(self._holding)))
 
     def _knock(self, ready: Sequence[Ticket]) -> Knock:
         sizes = Counter((work.ticket.kind, work.ticket.gpus) for work in self._holding.values())
@@ -159,7 +156,7 @@ class Line:
                 patience_s = _SLOW_SERVICE_S
             else:
                 patience_s = _ABSENT_SERVICE_S if self._waiting else 0
-            if self._gated and time.monotonic() - self._answered_s < patience_s:
+            if self.is_gated and time.monotonic() - self._answered_s < patience_s:
                 return Answer(gated=True)
             if self._waiting:
                 say_once(f"gputrim: waiting work starts now: {error}", about="gate")
@@ -171,7 +168,7 @@ class Line:
         if answer.notice:
             say_once(f"gputrim: GPU work is held. {answer.notice}", about=answer.notice_about)
         with self._lock, private.while_connected(self._session) as connected:
-            self._gated = answer.gated
+            self.is_gated = answer.gated
             if not answer.gated:
                 # The service counts these from Ray's own tables, if it comes back.
                 self._waiting.clear()
@@ -188,10 +185,9 @@ class Line:
 
     def _leave(self) -> None:
         """Gives its room back at once. Otherwise the service would notice only its silence."""
-        if self._gated and self._latch:
-            self._gated = False
-            gone = Knock(driver=self._driver, tenant=self._tenant)
-            self._ask(ServiceClient(self._config, self._config.ray.timeout_s), gone)
+        if self.is_gated and self._latch:
+            self.is_gated = False
+            self._ask(self._hasty, Knock(driver=self._driver, tenant=self._tenant))
 
 
 def _last_reference(sent: Any) -> Any:

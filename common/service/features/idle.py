@@ -97,7 +97,7 @@ class IdleRelease(Feature):
         settings, now = self._settings, snapshot.at
         watches = {job.key: self._watches.get(job.key) or Watch() for job in snapshot.running}
         self._watches = watches
-        blind = set()
+        blind: set[str] = set()
         for job in snapshot.running:
             watch = watches[job.key]
             if job.kind is Kind.RESERVATION:

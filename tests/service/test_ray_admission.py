@@ -1,0 +1,67 @@
+"""How much the desk lets into Ray. The live side is in tests/ray."""
+
+from gputrim.common.config.fair_share import FairShareSettings
+from gputrim.common.decide.fair_share import Standing
+from gputrim.common.decide.ledger import Ledger
+from gputrim.common.records.jobs import Kind, Snapshot
+from gputrim.ray_integration.admission.desk import Desk
+from gputrim.ray_integration.admission.headroom import Gpus
+from gputrim.ray_integration.admission.messages import Holding, Knock, Tenant, Ticket
+from support.records import T0, job
+
+SETTINGS = FairShareSettings.model_validate({"accounts": {"capped": {"max_gpus": 4}}})
+STANDING = Standing.of(SETTINGS, Ledger(SETTINGS), Snapshot(at=T0))
+FULL, EMPTY = Gpus(total=8, free=0), Gpus(total=8, free=8)
+
+
+def knock(desk, gpus, account="a", *, waiting=(1,) * 40, holding=(), at=T0):
+    """Returns how many are admitted."""
+    tickets = tuple(Ticket(n, Kind.TASK, size) for n, size in enumerate(waiting))
+    held = tuple(Holding(Kind.TASK, size, 1) for size in holding)
+    tenant = Tenant(user="alice", account=account)
+    desk.hear(Knock(driver=account, tenant=tenant, waiting=tickets, holding=held), at)
+    desk.observe(gpus, STANDING, at)
+    desk.admit(STANDING, at)
+    return len(desk.granted(account))
+
+
+def test_ray_gets_a_little_more_than_it_can_run_and_an_answer_can_be_repeated():
+    desk = Desk()
+    assert [knock(desk, EMPTY), knock(desk, EMPTY)] == [10, 10]
+
+
+def test_the_autoscaler_sees_all_that_it_could_serve():
+    assert knock(Desk(), Gpus(total=0, free=0, most=24)) == 24
+    assert knock(Desk(), Gpus(total=0, free=0, most=24), "capped") == 4
+
+
+def test_work_wider_than_the_cluster_goes_to_ray_and_blocks_nobody():
+    desk = Desk()
+    assert knock(desk, EMPTY, "wide", waiting=[64]) == 1
+    assert knock(desk, EMPTY) == 10
+
+
+def test_admitted_work_that_cannot_run_does_not_leave_gpus_free_for_long():
+    desk = Desk()
+    for second in range(3):
+        knock(desk, EMPTY, "stuck", waiting=(), holding=[1] * 10, at=T0 + second)
+        admitted = knock(desk, EMPTY, at=T0 + second + 0.5)
+    assert admitted >= 8
+
+
+def test_nothing_small_is_sent_past_a_wide_task_that_waits_inside_ray():
+    desk = Desk()
+    knock(desk, Gpus(total=8, free=7), "wide", waiting=(), holding=[8])
+    assert knock(desk, Gpus(total=8, free=7), holding=[1]) == 0
+
+
+def test_a_driver_that_vanishes_gives_its_room_back():
+    desk = Desk()
+    knock(desk, FULL, "gone", waiting=(), holding=[1] * 10)
+    assert [knock(desk, FULL, at=T0 + 5), knock(desk, FULL, at=T0 + 11)] == [0, 10]
+
+
+def test_work_that_passed_no_gate_counts_against_the_quota():
+    desk = Desk()
+    desk.count_ungated([job(account="capped", gpus=3)], T0)
+    assert knock(desk, EMPTY, "capped") == 1
