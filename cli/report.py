@@ -6,9 +6,8 @@ import typer
 
 from gputrim.cli.asking import ask
 from gputrim.cli.options import ConfigOption, JsonOption
-from gputrim.cli.reporting import HtmlOption, print_record, write_page
+from gputrim.cli.reporting import HtmlOption, fetch, print_record, write_page
 from gputrim.common.config.root import load_config
-from gputrim.common.records.codec import decode
 from gputrim.common.report.job import JobReport
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def command(
 
     report = ask(
         config,
-        lambda client: decode(JobReport, client.send("GET", "/v1/report", params={"job": job})),
+        lambda client: fetch(client, JobReport, "/v1/report", job=job),
         from_store,
     )
     if html:

@@ -2,16 +2,30 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
-from pydantic_core import to_json
+from pydantic_core import ValidationError, to_json
 
 from gputrim.common.errors import GputrimError
+from gputrim.common.records.codec import decode
+
+if TYPE_CHECKING:
+    from gputrim.common.service.client import ServiceClient
+
+T = TypeVar("T")
 
 HtmlOption = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")
 ]
+
+
+def fetch(client: "ServiceClient", kind: type[T], path: str, **params: object) -> T:
+    given = {name: value for name, value in params.items() if value is not None}
+    try:
+        return decode(kind, client.send("GET", path, params=given))
+    except ValidationError as error:
+        raise GputrimError("the service runs another release of gputrim; restart it") from error
 
 
 def print_record(report: object) -> None:

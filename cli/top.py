@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from gputrim.cli.options import ConfigOption, JsonOption
-from gputrim.cli.reporting import print_record
+from gputrim.cli.reporting import fetch, print_record
 from gputrim.common.config.root import load_config
-from gputrim.common.records.codec import decode
 from gputrim.common.report.terminal import show, top_parts
 from gputrim.common.report.top import TopReport
 from gputrim.common.service.client import ServiceClient
@@ -23,9 +22,9 @@ def command(
     config_file: ConfigOption = None,
 ) -> None:
     """Show the cluster now: unallocated GPUs, then running jobs with the most waste first."""
-    params = {"most_rows": rows or _TABLE_ROWS} if rows or not as_json else None
+    most_rows = rows or (None if as_json else _TABLE_ROWS)
     client = ServiceClient(load_config(config_file))
-    report = decode(TopReport, client.send("GET", "/v1/top", params=params))
+    report = fetch(client, TopReport, "/v1/top", most_rows=most_rows)
     if as_json:
         print_record(report)
     else:

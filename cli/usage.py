@@ -10,10 +10,9 @@ import typer
 
 from gputrim.cli.asking import ask
 from gputrim.cli.options import ConfigOption, JsonOption
-from gputrim.cli.reporting import HtmlOption, print_record, write_page
+from gputrim.cli.reporting import HtmlOption, fetch, print_record, write_page
 from gputrim.common.config.root import load_config
 from gputrim.common.errors import GputrimError
-from gputrim.common.records.codec import decode
 from gputrim.common.report.usage import GroupBy, UsageQuery, UsageReport
 from gputrim.common.units import parse_duration_s
 
@@ -54,7 +53,6 @@ def command(
     )
     if query.since >= query.until:
         raise GputrimError("--since must lie before --until, and in the past")
-    params = {name: value for name, value in asdict(query).items() if value is not None}
 
     def from_store(store: "Store") -> UsageReport:
         from gputrim.common.store.reports import read_usage
@@ -63,7 +61,7 @@ def command(
 
     report = ask(
         config,
-        lambda client: decode(UsageReport, client.send("GET", "/v1/usage", params=params)),
+        lambda client: fetch(client, UsageReport, "/v1/usage", **asdict(query)),
         from_store,
     )
     if html:
