@@ -45,7 +45,7 @@ def _rightsizing(stock: Any) -> Any:
     def remote(target: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         # With get_if_exists, Ray comes here again if it has to make the actor.
         if options.get("num_gpus") and not options.get("get_if_exists") and (ours := _submitter()):
-            return ours.submit(stock, target, args or (), kwargs or {}, options)
+            return ours.submit((stock, target, args or (), kwargs or {}, options))
         return stock(target, args, kwargs, **options)
 
     return remote
@@ -54,7 +54,8 @@ def _rightsizing(stock: Any) -> Any:
 def _cancelling(stock: Any) -> Any:
     def cancel(ray_waitable: Any, *, force: bool = False, recursive: bool = True) -> Any:
         # Ray cannot force an actor call, which is what a trimmed task is to its caller.
-        if force and (submitter := _submitter()) and submitter.kill(ray_waitable):
+        ours = force and _submitter_for.cache_info().currsize and _submitter()
+        if ours and ours.supervision.kill(ray_waitable):
             force = False
         return stock(ray_waitable, force=force, recursive=recursive)
 

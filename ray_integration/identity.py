@@ -12,6 +12,7 @@ import re
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from numbers import Real
 from pathlib import PurePath
 from types import CodeType
 from typing import Any
@@ -28,7 +29,11 @@ _INCIDENTAL_NUMBER = re.compile(
 )
 _NUMBERS = (int, float)
 _DEEPEST = 4
-_LONGEST = 64  # a longer list or mapping is data, and is described by its size
+# Anything longer is data, and is described by its length.
+_LONGEST_LIST = 16
+_LONGEST_MAPPING = 512
+
+_Plan = tuple[str, list[tuple[int, str, bool]]]  # names; each one's place, and if it is a number
 
 
 class Program:
@@ -37,18 +42,34 @@ class Program:
     def __init__(self, code: Any) -> None:
         self.name: str = getattr(code, "__name__", type(code).__name__)
         self.digest = digest(list(_code_parts(code, getattr(code, "__module__", ""), set())))
+        self._plans: dict[Hashable, _Plan] = {}
         self._positional: list[str] = []
         with contextlib.suppress(TypeError, ValueError):
             parameters = inspect.signature(code).parameters.values()
             self._positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
 
     def describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-        named = [*zip(self._positional, args, strict=False), *kwargs.items()]
-        if kwargs:
-            named.sort(key=lambda pair: pair[0])
-        if len(args) > len(self._positional):
-            named.append(("*", args[len(self._positional) :]))
-        return tuple([(name, describe(value, name)) for name, value in named])
+        values = (*args, *kwargs.values())
+        shape = (*map(type, values), *kwargs)
+        if (plan := self._plans.get(shape)) is None:
+            plan = self._plans[shape] = self._plan(values, list(kwargs))
+        names, places = plan
+        return names, *[
+            values[place] if is_plain else describe(values[place], name)
+            for place, name, is_plain in places
+        ]
+
+    def _plan(self, values: Sequence[Any], keywords: list[str]) -> _Plan:
+        """Which arguments count depends only on their names and types."""
+        count = len(values) - len(keywords)
+        names = [*self._positional[:count], *["*"] * (count - len(self._positional)), *keywords]
+        places = [
+            (place, name, type(value) in _NUMBERS)
+            for place, (name, value) in enumerate(zip(names, values, strict=True))
+            if not isinstance(value, ray.ObjectRef) and not _ignored(name, isinstance(value, Real))
+        ]
+        places.sort(key=lambda each: each[1])
+        return " ".join(name for _, name, _ in places), places
 
 
 _programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
@@ -75,7 +96,7 @@ def describe(value: Any, name: str = "", depth: int = 0) -> Hashable:
         return value
     if _ignored(name, False) or kind is ray.ObjectRef:
         return None
-    if isinstance(value, str | PurePath):
+    if kind is str or isinstance(value, PurePath | str):
         text = str(value)
         # A prompt or a document matters by its length; a name, a path or a command by itself.
         return ("text", len(text).bit_length()) if len(text) > 256 else text
@@ -92,12 +113,11 @@ def _describe_object(value: Any, name: str, depth: int) -> Hashable:
         return kind
     if isinstance(value, enum.Enum) or inspect.isclass(value) or inspect.isroutine(value):
         return kind, getattr(value, "_name_", None) or value.__name__
-    if (
-        isinstance(value, list | tuple | set | frozenset | range | Mapping)
-        and len(value) > _LONGEST
-    ):
-        return kind, len(value).bit_length()
+    if isinstance(value, list | tuple | set | frozenset | range) and len(value) > _LONGEST_LIST:
+        return kind, len(value)
     if isinstance(value, Mapping):
+        if len(value) > _LONGEST_MAPPING:
+            return kind, len(value)
         items = ((str(key), describe(item, str(key), depth)) for key, item in value.items())
         return tuple(sorted(items, key=lambda pair: pair[0]))
     if isinstance(value, list | tuple | range):

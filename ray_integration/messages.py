@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gputrim.common.records.jobs import Kind, Resources
 
-SUBMITTED_PATH = "/v1/ray/submitted"
+REPORT_PATH = "/v1/ray/report"
 GRANTS_PATH = "/v1/ray/grants"
 
 
@@ -28,22 +28,37 @@ class Request:
         return not (self.opted_out or self.cannot_change)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Submitted:
-    """Tasks or actors that were handed to Ray. With no ids it only asks for advice."""
+@dataclass(frozen=True, slots=True)
+class LeftAlone:
+    """Tasks or actors that went to Ray as they asked. With no ids it only asks for advice."""
 
     request: Request
-    ids: tuple[str, ...] = ()
-    ticket: str | None = None  # of the grant that they were submitted under
+    ids: dict[str, list[str]]  # by `arguments`, in place of the request's own
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """A task or an actor that went to Ray after a grant."""
+
+    ticket: str | None
+    id: str
     is_rerun: bool = False
     failed: bool = False  # a Tune trial, whose actor ends alike whether it failed or not
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
+class Report:
+    left_alone: list[LeftAlone]
+    started: list[Started]
+
+
+@dataclass(frozen=True, slots=True)
 class Advice:
-    may_trim: bool = False  # it is worth asking for a grant
-    gpus: float | None = None  # what that grant is likely to give
-    notice: str | None = None
+    """The answer to one LeftAlone."""
+
+    # By `arguments`: those for which it is worth asking for a grant, and about how much it is.
+    trimmed_gpus: dict[str, float]
+    notice: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

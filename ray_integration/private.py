@@ -70,6 +70,8 @@ class Gcs:
         """By node id, asked all at once. A node that does not answer is left out."""
         from concurrent.futures import ThreadPoolExecutor
 
+        if len(self._channels) > 2 * len(nodes) + 1:  # most are of nodes that have gone
+            self._channels.clear()
         with ThreadPoolExecutor(32) as pool:
             replies: list[Future[Any]] = [pool.submit(self._node_stats, node) for node in nodes]
         return {
@@ -308,9 +310,9 @@ def add_job_metadata(defaults: Callable[[], Mapping[str, str]]) -> None:
 def session() -> object | None:
     """Changes when this process joins another job. None under Ray Client, which has no worker."""
     worker = ray._private.worker.global_worker
-    if not worker.connected:
+    if worker.node is None:
         ray._private.auto_init_hook.auto_init_ray()
-    return worker.core_worker if worker.connected else None
+    return worker.node and worker.core_worker  # type: ignore[no-any-return]
 
 
 def job_metadata() -> Mapping[str, str]:

@@ -25,16 +25,16 @@ from gputrim.common.store.hash_key import hash_key
 from gputrim.ray_integration.claims import Claim
 from gputrim.ray_integration.messages import (
     GRANTS_PATH,
-    SUBMITTED_PATH,
+    REPORT_PATH,
     Advice,
     Grant,
+    Report,
     Request,
-    Submitted,
 )
 from gputrim.ray_integration.placement import Placer
 from gputrim.ray_integration.scheduler import CARD_SIZES, RayScheduler
 
-_OPEN_TICKETS = 200_000
+_OPEN_TICKETS = 100_000
 _ENDINGS = {State.OUT_OF_GPU_MEMORY: "ran out of GPU memory"}
 _OPT_OUT = "set GPUTRIM=off"
 _TOO_EARLY = "it was submitted before gputrim could answer"
@@ -63,10 +63,10 @@ class Rightsizing(Feature):
             if not caller.is_system:
                 raise HTTPException(403, "only Ray's own user, or its token, may submit work")
 
-        @router.post(SUBMITTED_PATH)
-        def submitted(reports: list[Submitted], caller: CallerParam) -> list[Advice]:
+        @router.post(REPORT_PATH)
+        def report(report: Report, caller: CallerParam) -> list[Advice]:
             require_cluster(caller)
-            return self.advise(reports)
+            return self.advise(report)
 
         @router.post(GRANTS_PATH)
         def grants(requests: list[Request], caller: CallerParam) -> list[Grant]:
@@ -90,30 +90,37 @@ class Rightsizing(Feature):
         self._record_reruns(snapshot)
         return ()
 
-    def advise(self, reports: Sequence[Submitted]) -> list[Advice]:
-        """Notes whose the ids are, and says whether the next such request should ask first."""
-        now, advice, left = time.time(), [], []
-        for report in reports:
-            if granted := self._granted.get(report.ticket):
-                claim = replace(granted, is_rerun=report.is_rerun, failed=report.failed)
-                self._claim(report, replace(claim, trimmed=claim.trimmed and not report.is_rerun))
-                advice.append(Advice())
-                continue
-            job = self._job(report.request, now)
-            forecast = self.service.history.forecast(job)
-            # Scarcity is judged later, when the whole burst is known.
-            terms = replace(_terms(report.request), unseen_gpus=math.inf)
-            decision = rightsize(job, forecast, self._supply, terms, self.service.config, now)
-            acts = decision.action is Action.TRIM and decision.mode is Mode.ENFORCE
-            gpus = decision.resources.gpus if acts and decision.resources else None
-            told = None if acts else _notice(decision, report.request)
-            advice.append(Advice(may_trim=acts, gpus=gpus, notice=told))
-            if report.ids:
-                self._claim(report, replace(Claim.of(job), failed=report.failed))
-                self._unseen_gpus += len(report.ids) * job.requested.gpus
-                left.append(_not_applied(decision, _TOO_EARLY) if acts else decision)
+    def advise(self, report: Report) -> list[Advice]:
+        """Notes whose the ids are, and says which requests should next ask for a grant."""
+        for started in report.started:
+            if claim := self._granted.get(started.ticket):
+                trimmed = claim.trimmed and not started.is_rerun
+                claim = replace(claim, trimmed=trimmed, is_rerun=started.is_rerun)
+                self._claim([started.id], replace(claim, failed=started.failed))
+        advice, left = [], []
+        for each in report.left_alone:
+            trimmed_gpus, told = {}, None
+            for arguments, ids in each.ids.items():
+                decision = self._would(replace(each.request, arguments=arguments))
+                if decision.resources and decision.mode is Mode.ENFORCE:
+                    trimmed_gpus[arguments] = decision.resources.gpus
+                    decision = _not_applied(decision, _TOO_EARLY)
+                else:
+                    told = told or _notice(decision, each.request)
+                if ids:
+                    self._claim(ids, Claim.of(decision.job))
+                    self._unseen_gpus += len(ids) * each.request.resources.gpus
+                    left.append(decision)
+            advice.append(Advice(trimmed_gpus, told))
         self.service.store.journal.record(left)
         return advice
+
+    def _would(self, request: Request) -> Decision:
+        """Scarcity is judged with the grant, when the whole burst is known."""
+        now = time.time()
+        job, terms = self._job(request, now), replace(_terms(request), unseen_gpus=math.inf)
+        forecast = self.service.history.forecast(job)
+        return rightsize(job, forecast, self._supply, terms, self.service.config, now)
 
     def grant(self, requests: Sequence[Request]) -> list[Grant]:
         now = time.time()
@@ -174,9 +181,9 @@ class Rightsizing(Feature):
             ticket=secrets.token_hex(8),
         )
 
-    def _claim(self, report: Submitted, claim: Claim) -> None:
+    def _claim(self, ids: Sequence[str], claim: Claim) -> None:
         with self._lock:
-            for work_id in report.ids:
+            for work_id in ids:
                 self._scheduler.claims.put(work_id, claim)
 
     def _expected_end(self, job: Job) -> float | None:
@@ -218,17 +225,21 @@ class Rightsizing(Feature):
 
 
 def _terms(request: Request) -> Terms:
+    one_card = request.resources.gpus == 1
     return Terms(
         opted_out=request.opted_out,
         stated_memory_mib=request.stated_memory_mib,
         cannot_change=request.cannot_change,
         cannot_reduce=_OWN_ERROR,
-        cannot_retype=None if request.stated_memory_mib else _OWN_ERROR,
+        cannot_retype=None if request.stated_memory_mib and one_card else _OWN_ERROR,
     )
 
 
 def _notice(decision: Decision, request: Request) -> str | None:
-    return notice(decision, _OPT_OUT, subject=printable(request.name), reruns=request.reruns)
+    name = printable(request.name)
+    if request.stated_memory_mib and decision.action is Action.LEAVE:
+        return f"gputrim: {name} is not given the share that it stated: {decision.reason}."
+    return notice(decision, _OPT_OUT, subject=name, reruns=request.reruns)
 
 
 def _not_applied(decision: Decision, obstacle: str) -> Decision:

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 CARD_SIZES = "ray_card_mib"  # in the store: one card's memory by GPU type, as agents report it
 # Workers report their tasks once a second, so only what is older than this is surely known.
-REPORTING_LAG_S = 1.5
-_REMEMBERED = 200_000
+_REPORTING_LAG_S = 1.5
+_REMEMBERED = 100_000
 _ERRAND_TIMEOUT_S = 90
 _INFORMING = {Action.REPORT, Action.WARN, Action.WITHDRAW}
 _JOB_ENDINGS = {"SUCCEEDED": State.COMPLETED, "FAILED": State.FAILED, "STOPPED": State.CANCELLED}
@@ -39,13 +39,14 @@ class RayScheduler:
         # Ray's tables forget, but an attempt must keep the times and cards that it first had.
         self._seen: Recent[Job] = Recent(_REMEMBERED)
         self._running: dict[RunKey, Job] = {}
+        self._recalled: dict[str, Job] = {}
         self._released: set[str] = set()
 
     def recall(self, jobs: Iterable[Job]) -> None:
         """Takes up the runs that were open when the service last stopped."""
         for job in jobs:
             if job.ended_at is None:
-                self._running[job.key] = job
+                self._running[job.key] = self._recalled[job.id] = job
             if job.ticket:
                 self.claims.put(job.label if job.kind is Kind.TASK else job.id, Claim.of(job))
 
@@ -64,7 +65,7 @@ class RayScheduler:
         self._running = {job.key: job for job in jobs if job.state is State.RUNNING}
         self.node_ids = {node.label: node.id for node in survey.nodes.values()}
         return Snapshot(
-            at=now - REPORTING_LAG_S,
+            at=now - _REPORTING_LAG_S,
             nodes=survey.node_records(self.card_mib),
             running=tuple(self._running.values()),
             pending=tuple(job for job in jobs if job.state is State.PENDING),
@@ -88,10 +89,8 @@ class RayScheduler:
     def _completed(self, attempt: Attempt) -> Job:
         """Adds what was seen of it earlier, and what the hook said."""
         row, job = attempt.row, attempt.job
-        key = row.id, row.attempt
-        if (earlier := self._seen.get(key)) is None and job.kind is not Kind.TASK:
-            recalled = (each for each in self._running.values() if each.id == job.id)
-            earlier = None if row.attempt else next(recalled, None)
+        key = row.id, row.attempt, row.worker_id  # a restarted cluster uses the same task ids
+        earlier = self._seen.get(key) or self._recalled.pop(row.id, None)
         if earlier and earlier.ended_at:
             job = earlier if job.kind is Kind.BATCH else replace(job, slots=earlier.slots)
         elif job.kind is Kind.BATCH:

@@ -1,67 +1,45 @@
-"""Takes one process's calls to `.remote()` that ask for a GPU."""
+"""Takes one process's calls to `.remote()` that ask for a GPU.
 
-import threading
+Ray submits a task in about 50 microseconds, so a repeated call may cost only a few lookups.
+"""
+
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any
 
 import ray
 
-from gputrim.common.predict.recent import Recent
 from gputrim.ray_integration import gate, private, requests
-from gputrim.ray_integration.attempt import split_arguments
 from gputrim.ray_integration.gate import Send
 from gputrim.ray_integration.identity import digest, program_of
 from gputrim.ray_integration.link import Known, link
-from gputrim.ray_integration.messages import Request, Submitted
+from gputrim.ray_integration.messages import Request, Started
 from gputrim.ray_integration.notices import stepping_aside
 from gputrim.ray_integration.options import Options, granted_options
 from gputrim.ray_integration.owner import current_owner
-from gputrim.ray_integration.supervisor import Task, start_supervisor
+from gputrim.ray_integration.supervision import Supervision
 from gputrim.ray_integration.trials import Trials
 
-_WORKLOADS_PER_FUNCTION = 10_000
-# A worker that owns an actor can neither exit nor let its node stop, so it soon lets go.
-_WORKER_KEEPS_SUPERVISOR_S = 5
+_WORKLOADS_PER_FUNCTION = 100_000
 
-_Prepared = tuple[Send, Options]  # with the options that it is expected to hold
-
-
-class Call(NamedTuple):
-    stock: Callable[..., Any]
-    target: Any  # a remote function or an actor class
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    options: Options
-
-    def make(self, extra: Mapping[str, Any]) -> Any:
-        kwargs = {**self.kwargs, **extra} if extra else self.kwargs
-        return self.stock(self.target, self.args, kwargs, **self.options)
+Call = tuple[Any, Any, Any, Any, Options]  # Ray's own method, its target, args, kwargs and options
 
 
 class _Function:
-    """A remote function, as it was last called. Calls mostly repeat, and then cost a lookup."""
+    """A remote function with one request, and the sets of arguments that it was called with."""
 
-    def __init__(self, target: Any) -> None:
-        self.program = program_of(target)
-        self.options: Options = {}
-        self.request: Request
-        self.last: Known | None = None
-        self.pickled: Any = None  # a reference
-        self._known: dict[Request, Recent[Known]] = {}
-        self._known_now: Recent[Known]
+    def __init__(self, target: Any, request: Request) -> None:
+        self.describe = program_of(target).describe
+        self.known: dict[Hashable, Known] = {}
+        self._last = Known(request, "")
 
-    def use(self, options: Options, request: Request) -> None:
-        self._known_now = self._known.setdefault(request, Recent(_WORKLOADS_PER_FUNCTION))
-        self.options, self.request = options, request
-
-    def known(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Known:
-        arguments = self.program.describe(args, kwargs)
-        if (known := self._known_now.get(arguments)) is None:
-            known = Known(replace(self.request, arguments=digest(arguments)), like=self.last)
-            self._known_now.put(arguments, known)
-        self.last = known
+    def add(self, arguments: Hashable) -> Known:
+        """Until the service has spoken, its advice about the last new call stands in."""
+        if len(self.known) >= _WORKLOADS_PER_FUNCTION:
+            self.known.clear()
+        known = Known(self._last.request, digest(arguments), self._last.trimmed_gpus)
+        self._last = self.known[arguments] = known
         return known
 
 
@@ -70,87 +48,68 @@ class Submitter:
         self._link = link()
         self._owner = current_owner()
         self.trials = Trials(self._owner)
-        self._functions: weakref.WeakKeyDictionary[Any, _Function] = weakref.WeakKeyDictionary()
-        self._supervisor: Any = None
-        self._supervisor_ids: set[str] = set()
-        self._lock = threading.Lock()
+        self.supervision = Supervision()
+        self._functions = weakref.WeakKeyDictionary[Any, dict[Request, _Function]]()
+        self._latest: dict[int, tuple[Any, Options, _Function]] = {}  # by the target's id
 
-    def submit(self, *parts: Any) -> Any:
-        """Takes the parts of a Call. An error from Ray itself belongs to the caller."""
-        call = Call(*parts)
+    def submit(self, call: Call) -> Any:
+        """Only the preparing is guarded: an error from Ray itself belongs to the caller."""
+        _, target, args, kwargs, options = call
         try:
-            is_actor = isinstance(call.target, ray.actor.ActorClass)
-            send, options = self._actor(call) if is_actor else self._task(call)
+            prepare = self._actor if isinstance(target, ray.actor.ActorClass) else self._task
+            send, options = prepare(call)
         except Exception as error:
             stepping_aside(error)
-            send, options = call.make, call.options
-        return gate.submit(send, call.args, call.kwargs, options)
+            send = partial(self._send, call, None)
+        return gate.submit(send, args, kwargs, options)
 
-    def kill(self, reference: Any) -> bool:
-        """Forces a supervised task to stop. False if the reference is not of one."""
-        if private.actor_id_of_call(reference) not in self._supervisor_ids:
-            return False
-        if supervisor := self._supervisor:
-            supervisor.kill.remote(private.id_of(reference))
-        return True
+    def _task(self, call: Call) -> tuple[Send, Options]:
+        """Returns how to send it, and the options that it is expected to hold."""
+        _, target, args, kwargs, options = call
+        latest = self._latest.get(id(target))
+        if latest is None or latest[0]() is not target or latest[1] != options:
+            latest = weakref.ref(target), options, self._function(target, options)
+            self._latest[id(target)] = latest
+        function = latest[2]
+        arguments = function.describe(args, kwargs)
+        known = function.known.get(arguments) or function.add(arguments)
+        if gpus := self._link.trimmed_gpus(known):
+            send = self.supervision.prepare(known, target, args, kwargs, latest[1])
+            return send, {**options, "num_gpus": gpus}
+        return partial(self._send, call, known), options
 
-    def _task(self, call: Call) -> _Prepared:
-        with self._lock:
-            if (function := self._functions.get(call.target)) is None:
-                function = self._functions[call.target] = _Function(call.target)
-            if function.options != call.options:
-                function.use(
-                    call.options, requests.for_task(call.target, call.options, self._owner)
-                )
-            known = function.known(call.args, call.kwargs)
-        if not self._link.may_trim(known):
-            return self._left_alone(call, known)
+    def _function(self, target: Any, options: Options) -> _Function:
+        request = requests.for_task(target, options, self._owner)
+        if target not in self._functions:
+            weakref.finalize(target, self._latest.pop, id(target), None)
+        functions = self._functions.setdefault(target, {})
+        return functions.get(request) or functions.setdefault(request, _Function(target, request))
 
-        function.pickled = function.pickled or ray.put(private.pickled_function(call.target))
-        returns = call.options.get("num_returns") or 1
-        task = Task(known.request, function.pickled, call.options, returns)
-        arguments, references = split_arguments(call.args, call.kwargs)
-        run = self._own_supervisor().run
-        if returns != 1:
-            run = run.options(num_returns=returns)
-        expected = {**call.options, "num_gpus": known.trimmed_gpus or call.options["num_gpus"]}
-        return lambda extra: run.remote(task, arguments, references, **extra), expected
+    def _actor(self, call: Call) -> tuple[Send, Options]:
+        stock, target, args, kwargs, options = call
+        if (trial_id := private.trial_id_of(kwargs)) in self.trials:
+            started = partial(self.trials.started, trial_id)
+        elif (request := requests.for_actor(target, args, kwargs, options, self._owner)).may_change:
+            [grant] = self._link.grants([request])
+            options = granted_options(options, grant)
 
-    def _actor(self, call: Call) -> _Prepared:
-        if (trial_id := private.trial_id_of(call.kwargs)) in self.trials:
-            return _telling(call, lambda actor_id: self.trials.started(trial_id, actor_id))
-        request = requests.for_actor(call.target, call.args, call.kwargs, call.options, self._owner)
-        if not request.may_change:
-            known = Known(request)
-            self._link.may_trim(known)  # for the advice that it prints
-            return self._left_alone(call, known)
-        [grant] = self._link.grants([request])
-        report = Submitted(request=request, ticket=grant.ticket)
-        granted = call._replace(options=granted_options(call.options, grant))
-        return _telling(
-            granted, lambda actor_id: self._link.report(replace(report, ids=(actor_id,)))
-        )
+            def started(actor_id: str) -> None:
+                self._link.started.append(Started(grant.ticket, actor_id))
+        else:
+            known = Known(request, request.arguments)
+            self._link.trimmed_gpus(known)  # for the advice that it prints
+            return partial(self._send, call, known), options
 
-    def _left_alone(self, call: Call, known: Known) -> _Prepared:
-        return _telling(call, lambda work_id: self._link.left_alone(known, work_id))
+        def send(extra: Mapping[str, Any]) -> Any:
+            handle = self._send((stock, target, args, kwargs, options), None, extra)
+            started(private.id_of(handle))
+            return handle
 
-    def _own_supervisor(self) -> Any:
-        with self._lock:
-            if (supervisor := self._supervisor) is None:
-                supervisor = self._supervisor = start_supervisor()
-                self._supervisor_ids.add(private.id_of(supervisor))
-                if not private.is_driver():
-                    # Ray ends it once its calls have returned.
-                    let_go = (self, "_supervisor", None)
-                    threading.Timer(_WORKER_KEEPS_SUPERVISOR_S, setattr, let_go).start()
-        return supervisor
+        return send, options
 
-
-def _telling(call: Call, tell_id: Callable[[str], None]) -> _Prepared:
-    def send(extra: Mapping[str, Any]) -> Any:
-        submitted = call.make(extra)
-        if submitted is not None:  # as with num_returns=0
-            tell_id(private.id_of(submitted))
-        return submitted
-
-    return send, call.options
+    def _send(self, call: Call, known: Known | None, extra: Mapping[str, Any]) -> Any:
+        stock, target, args, kwargs, options = call
+        sent = stock(target, args, {**kwargs, **extra} if extra else kwargs, **options)
+        if known and sent is not None:  # num_returns=0 gives None
+            self._link.left_alone.append((known, private.id_of(sent)))
+        return sent

@@ -6,7 +6,10 @@ Each submitting process has its own, so tasks still end with their owner. It hol
 """
 
 import asyncio
+import pickle
+import time
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ray
@@ -16,22 +19,27 @@ from gputrim.ray_integration import private
 from gputrim.ray_integration.attempt import attempt
 from gputrim.ray_integration.failures import is_out_of_gpu_memory
 from gputrim.ray_integration.link import link
-from gputrim.ray_integration.messages import Grant, Request, Submitted
+from gputrim.ray_integration.messages import Grant, Request, Started
 from gputrim.ray_integration.notices import say_once
 from gputrim.ray_integration.options import granted_options
 from gputrim.ray_integration.parcel import Parcel
 
 _GATHER_S = 0.02  # a burst is judged and placed as a whole
-_TYPE_CHECK_S = 60
+_WAIT_FOR_TYPE_S = 600  # long enough for a cloud to start a node
 
 
 class Task(NamedTuple):
     """What the calls of one function with one set of options have in common."""
 
     request: Request
-    function: Any  # a reference
     options: Mapping[str, Any]
     returns: int
+
+
+class _Call(NamedTuple):
+    function: Any  # pickled, or a reference to that
+    arguments: Parcel
+    references: list[Any]
 
 
 class Supervisor:
@@ -42,10 +50,13 @@ class Supervisor:
         self._running: dict[str, Any] = {}  # by the id of the call to `run`
         self._answerer: asyncio.Task[None] | None = None
 
-    async def run(self, task: Task, arguments: Parcel, references: list[Any]) -> Any:
+    async def run(self, packed: list[Any]) -> Any:
+        pickled_task, function, references, *parcel = packed
+        task: Task = pickle.loads(pickled_task)
+        call = _Call(function, Parcel(*parcel), references)
         grant = await self._grant(task.request)
         try:
-            parcels = await self._try_then_rerun(task, arguments, references, grant)
+            parcels = await self._try_then_rerun(task, call, grant)
             results = [parcel.opened_on_arrival() for parcel in parcels]
         except RayTaskError as error:
             results = [private.as_result(task.request.name, error)] * task.returns
@@ -56,32 +67,31 @@ class Supervisor:
         if running := self._running.get(call_id):
             ray.cancel(running, force=True)
 
-    async def _try_then_rerun(
-        self, task: Task, arguments: Parcel, references: list[Any], grant: Grant
-    ) -> list[Parcel]:
+    async def _try_then_rerun(self, task: Task, call: _Call, grant: Grant) -> list[Parcel]:
         def submit(options: Mapping[str, Any], share_mib: int | None, *, is_rerun: bool) -> Any:
             share = (link().config.run_dir, share_mib) if share_mib else None
-            given = (task.function, arguments, task.returns, share, *references)
+            given = (call.function, call.arguments, task.returns, share, *call.references)
             named = {"name": options.get("name") or task.request.name, "num_returns": 1}
             running = private.submit_unhooked(self._attempt, given, {**options, **named})
-            ids = (private.id_of(running),)
-            report = Submitted(
-                request=task.request, ids=ids, ticket=grant.ticket, is_rerun=is_rerun
-            )
-            link().report(report)
+            link().started.append(Started(grant.ticket, private.id_of(running), is_rerun))
             return running
 
-        if grant.gpus is not None:
+        if grant.gpus is None:
+            return await self._result(submit(task.options, None, is_rerun=False))
+        try:
             once = granted_options(task.options, grant) | {"max_retries": 0}
-            try:
-                running = submit(once, grant.share_mib, is_rerun=False)
-                return await self._result(running, grant.gpu_type)
-            except Exception as error:
-                if not (cause := _cause_for_rerun(error, task.options)):
-                    raise
-            line = f"gputrim: {task.request.name} {cause} on its share, so it reruns as asked."
-            say_once(line, about=line)
-        return await self._result(submit(task.options, None, is_rerun=grant.gpus is not None))
+            return await self._result(submit(once, grant.share_mib, is_rerun=False), grant.gpu_type)
+        except Exception as error:
+            if not (cause := _cause_for_rerun(error, task.options)):
+                raise
+            # A whole card of another type might hold less than its owner stated.
+            keeps_type = task.request.stated_memory_mib and isinstance(error, RayTaskError)
+        line = f"gputrim: {task.request.name} {cause} on its share, so it reruns as asked."
+        say_once(line, about=line)
+        whole = granted_options(
+            task.options, Grant(gpu_type=grant.gpu_type if keeps_type else None)
+        )
+        return await self._result(submit(whole, None, is_rerun=True))
 
     async def _result(self, running: Any, gpu_type: str | None = None) -> list[Parcel]:
         call_id = ray.get_runtime_context().get_task_id()
@@ -89,9 +99,10 @@ class Supervisor:
         result: asyncio.Future[list[Parcel]] = asyncio.wrap_future(running.future())
         # A kill may arrive after its call was cancelled, so the entry lasts as long as the task.
         result.add_done_callback(lambda _: self._forget(call_id, running, result))
+        patience_s = _WAIT_FOR_TYPE_S if gpu_type else None
         try:
-            while not (await asyncio.wait([result], timeout=_TYPE_CHECK_S))[0]:
-                if gpu_type and f"accelerator_type:{gpu_type}" not in ray.cluster_resources():
+            while not (await asyncio.wait([result], timeout=patience_s))[0]:
+                if f"accelerator_type:{gpu_type}" not in _resources(int(time.monotonic())):
                     ray.cancel(running)
                     raise RayError(f"no {gpu_type} is left")
         except asyncio.CancelledError:
@@ -119,6 +130,11 @@ class Supervisor:
             for (_, answer), grant in zip(asking, grants, strict=True):
                 if not answer.cancelled():
                     answer.set_result(grant)
+
+
+@lru_cache(1)
+def _resources(_second: int) -> Mapping[str, float]:
+    return dict(ray.cluster_resources())
 
 
 def _cause_for_rerun(error: Exception, options: Mapping[str, Any]) -> str | None:

@@ -123,7 +123,7 @@ class Survey:
         started_at = None if state is State.PENDING else row.started_at
         return replace(
             self._owned(job_id, row.job_id, row.asked),
-            name=row.name,
+            name=row.name.rpartition("<locals>.")[2],
             state=state,
             submitted_at=row.submitted_at or started_at or self._now,
             started_at=started_at,
