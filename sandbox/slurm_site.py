@@ -3,14 +3,18 @@
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from signal import Signals
 from typing import Self
 
 from gputrim.common.config.root import load_config
 from gputrim.common.config.writing import Settings, merged, write_toml
+from gputrim.common.records.codec import decode
 from gputrim.common.records.runs import Run
+from gputrim.common.service.checkup import PATH, Checkup
+from gputrim.common.service.client import ServiceClient, ServiceUnavailableError
 from gputrim.common.store.store import Store
 from gputrim.sandbox.slurm import SlurmCluster
 from gputrim.sandbox.waiting import wait_for
@@ -34,6 +38,8 @@ class SlurmSite:
             "run_dir": str(self.folder / "run"),
             "service": {"interval_s": 1, "port": 0},
             "agent": {"source": "simulated", "interval_s": 0.5, "guard_interval_s": 0.25},
+            # Slurm's whole seconds, and a job's start-up, are much of a run that lasts a few.
+            "predict": {"min_coverage": 0.4},
             "slurm": {"submit_timeout_s": 2},  # the default is too short for a loaded machine
         }
         self._settings = merged(defaults, settings or {})
@@ -89,8 +95,7 @@ class SlurmSite:
         self.cluster.wait_until_ready("service", self.config.api_socket.exists)
         self.cluster.wait_until_ready("service", socket_path(self.config).exists)
         for node in self.cluster.spec.nodes:
-            spool = self.folder / f"state-{node.name}" / f"spool-{node.name}.db"
-            self.cluster.wait_until_ready(f"agent-{node.name}", spool.exists)
+            self.cluster.wait_until_ready(f"agent-{node.name}", partial(self._reports, node.name))
 
     def wait_for_runs(self, count: int) -> list[Run]:
         """Until the store holds at least so many ended runs."""
@@ -101,6 +106,12 @@ class SlurmSite:
     def gputrim(self, *arguments: str, user: str | None = None) -> str:
         """What the command printed."""
         return self.cluster.run(sys.executable, "-m", "gputrim.cli", *arguments, user=user).stdout
+
+    def _reports(self, node: str) -> bool:
+        with closing(ServiceClient(self.config)) as client, suppress(ServiceUnavailableError):
+            seen = decode(Checkup, client.send("GET", PATH).decode()).nodes.get(node)
+            return seen is not None and seen.sample_age_s is not None
+        return False
 
     def _start(self, name: str, command: str, config_file: Path) -> None:
         program = (sys.executable, "-m", "gputrim.cli")

@@ -30,6 +30,7 @@ _JOB_CGROUP = re.compile(
     re.MULTILINE,
 )
 _STEP_DAEMON = re.compile(r"/step_[^/]+/slurm")
+_USUAL_CONFS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")  # the second: configless
 _TIMEOUT_S = 5  # sampling waits for these commands
 _RETRY_S = 30
 
@@ -37,7 +38,8 @@ _RETRY_S = 30
 def job_finder(config: Config) -> "SlurmJobFinder":
     commands = SlurmCommands(config.slurm.bin_dir, config.slurm.conf, _TIMEOUT_S)
     node = config.agent.node or _own_name(commands)
-    conf = config.slurm.conf or Path(os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf"))
+    places = filter(None, (config.slurm.conf, os.environ.get("SLURM_CONF"), *_USUAL_CONFS))
+    conf = next(filter(Path.exists, map(Path, places)), Path(_USUAL_CONFS[0]))
     minors = device_order(conf.with_name("gres.conf"), node)
     return SlurmJobFinder(node, commands, config.run_dir / "jobs", minors)
 
