@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 _SOCKETS = re.compile(r"\([^)]*\)")
 _ITEM = re.compile(r"(?:gres[:/])?([^:=]+)(?::(?!\d+$)([^=]+?))?(?:[:=](\d+))?")
@@ -25,7 +26,8 @@ class Gres:
         )
 
 
-def parse_gres(text: str) -> list[Gres]:
+@lru_cache(maxsize=1024)
+def parse_gres(text: str) -> tuple[Gres, ...]:
     """Reads "gres:gpu:2", "cpu=2,gres/gpu:a100=1" or "gpu:a100:4(S:0-1),shard:a100:320"."""
     items = []
     for item in filter(None, _SOCKETS.sub("", text).split(",")):
@@ -33,7 +35,7 @@ def parse_gres(text: str) -> list[Gres]:
         if found is None:
             raise ValueError(f"{item!r} is not a generic resource")
         items.append(Gres(found[1], found[2], int(found[3]) if found[3] else None))
-    return items
+    return tuple(items)
 
 
 def count_by_type(items: Iterable[Gres], name: str) -> dict[str | None, int]:

@@ -12,8 +12,9 @@ from gputrim.slurm_integration.submit.rewrite import shards_in
 from gputrim.slurm_integration.submit.setting import Setting
 
 _SEE_DOCTOR = "; `gputrim doctor` says more"
-# Slurm does not show Lua this option, so it is known only where the script names it.
+# Slurm does not show Lua these options, so they are known only where the script names them.
 _OVERCOMMITS = re.compile(r"^#SBATCH.*\s(-O|--overcommit)\b", re.MULTILINE)
+_HAS_DEADLINE = re.compile(r"^#SBATCH.*\s--deadline\b", re.MULTILINE)
 
 
 def against_any_change(setting: Setting) -> str | None:
@@ -121,6 +122,8 @@ def _against_place(setting: Setting) -> str | None:
         return "it takes a whole node, with all of its GPUs"
     if request.text("reservation"):
         return "it runs in a reservation"
+    if _HAS_DEADLINE.search(request.text("script")):
+        return "a rerun or a longer time limit might not fit its deadline"
     if len({(p.defaults, p.default_time_s) for p in partitions}) > 1:
         return "its partitions have different defaults"
     if not partitions or not setting.has_cards(asked.gpu_type, int(asked.gpus)):

@@ -107,7 +107,10 @@ class Request:
             Per.TASK: self.tasks,
             Per.SOCKET: self.nodes * (self.number("sockets_per_node") or 1),
         }
-        return max(sum(g.amount for p, g in self.asks if p is per) * times[per] for per in Per)
+        totals = dict.fromkeys(times, 0)
+        for per, gres in self.asks:
+            totals[per] += gres.amount * times[per]
+        return max(totals.values())
 
     @cached_property
     def jobs_at_once(self) -> int:

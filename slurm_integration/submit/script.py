@@ -7,21 +7,26 @@ from gputrim.common.units import parse_size_mib
 
 PONG = "gputrim: the submit process answers"  # to "#GPUTRIM ping"
 
-_DIRECTIVE = re.compile(r"(?<![^\s;])#(?:(?i:gputrim)|[ \t]+GPUTRIM)\b:?([^\n#]*)")
+# Patterns begin with plain text where they can, which makes a search ten times as fast.
+_DIRECTIVE = re.compile(r"#(?<![^\s;]#)(?:(?i:gputrim)|[ \t]+GPUTRIM)\b:?([^\n#]*)")
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
-_SRUN = re.compile(r"(?<![\w-])srun\b([^\n;&|]*)")
+_SRUN = re.compile(r"srun(?<![\w-]srun)\b([^\n;&|]*)")
 _STEP_OPTION = re.compile(r"(?<![\w-])(?:--(?:gres|gpu|tres-|(?:cpus|mem|ntasks)-per-gpu)|-G)")
-_SETS_STEP_GPUS = re.compile(r"\b(?:SLURM|SRUN)_(?:GRES|GPUS\w*|TRES_PER_TASK)=")
-_READS_REQUEST = re.compile(r"\bSLURM_(?:GPUS(?:_PER_\w+)?|(?:CPUS|MEM)_PER_GPU|TRES_PER_TASK)\b")
-_PICKS_CARDS = re.compile(r"CUDA_VISIBLE_DEVICES=|\bcuda:[1-9]")
-_STARTS_RAY = re.compile(r"\bray\s+(?:start|symmetric-run)\b|\bray\.init\(")
+_SETS_STEP_GPUS = re.compile(r"S(?:LURM|RUN)_(?:GRES|GPUS\w*|TRES_PER_TASK)=")
+_READS_REQUEST = re.compile(r"SLURM_(?:GPUS(?:_PER_\w+)?|(?:CPUS|MEM)_PER_GPU|TRES_PER_TASK)\b")
+_PICKS_CARDS = re.compile(r"CUDA_VISIBLE_DEVICES=|cuda:[1-9]")
+_STARTS_RAY = re.compile(r"ray(?<!\wray)(?:\s+(?:start|symmetric-run)\b|\.init\()")
 # Programs that size themselves to the card, with the setting that stops them doing so.
 _FILLS_CARD = [
-    (name, re.compile(rf"(?<![a-z])(?:{sign})(?![a-z])"), cure and re.compile(cure))
+    (name, re.compile(rf"(?:{sign})(?![a-z])"), cure and re.compile(cure))
     for name, sign, cure in (
         ("vLLM", "vllm", None),
         ("SGLang", "sglang", None),
-        ("JAX", "jax|flax", r"xla_python_client_(?:preallocate\W+false|allocator\W+platform)"),
+        (
+            "JAX",
+            "jax(?<![a-z]jax)|flax",
+            r"xla_python_client_(?:preallocate\W+false|allocator\W+platform)",
+        ),
         ("TensorFlow", "tensorflow", r"tf_force_gpu_allow_growth\W+true"),
         (
             "a search for the largest batch",

@@ -95,6 +95,7 @@ def test_a_request_for_no_gpus_is_none_of_our_business():
         (view(), {"min_nodes": 1, "max_nodes": 2}, "several nodes"),
         (view(), {"cpus_per_tres": "gres/gpu:3", "num_tasks": 2, "max_nodes": 1}, "kept exactly"),
         (view(), {"cpus_per_tres": "gres/gpu:3", "script": "#SBATCH -O"}, "kept exactly"),
+        (view(), {"script": "#SBATCH --deadline=now+2hours"}, "deadline"),
         (view(), {"script": "ray start --head"}, "Ray cluster"),
     ],
 )
