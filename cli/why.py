@@ -8,9 +8,9 @@ import typer
 
 from gputrim.cli.asking import ask
 from gputrim.cli.options import ConfigOption, JsonOption, print_json
+from gputrim.cli.reporting import fetch
 from gputrim.common.config.root import load_config
 from gputrim.common.decide.rightsize import describe
-from gputrim.common.records.codec import decode
 from gputrim.common.records.decisions import Explanation, JournalEntry, Outcome
 from gputrim.common.report.text import printable
 from gputrim.common.units import format_duration, format_size
@@ -40,7 +40,7 @@ def command(
 
     explanation = ask(
         load_config(config_file),
-        lambda client: decode(Explanation, client.send("GET", "/v1/why", params={"job": job})),
+        lambda client: fetch(client, Explanation, "/v1/why", job=job),
         from_store,
     )
     if as_json:

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from pydantic import ValidationError
 from sqlalchemy.exc import DBAPIError
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gputrim.common.errors import GputrimError
@@ -27,7 +28,13 @@ def build_api(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     gatekeeper = app.state.gatekeeper = Gatekeeper(service.config)
     app.add_middleware(_BodyLimit)
-    for kind in (GputrimError, DBAPIError, RequestValidationError, ValidationError):
+    for kind in (
+        GputrimError,
+        ClientDisconnect,
+        DBAPIError,
+        RequestValidationError,
+        ValidationError,
+    ):
         app.add_exception_handler(kind, _refusal)
 
     @app.get("/health")
