@@ -34,7 +34,7 @@ class Claim:
 
     def applied_to(self, job: Job) -> Job:
         """`job.requested` is what Ray was asked for, which is the grant if it was trimmed."""
-        granted = replace(job.requested, gpu_memory_mib=self.share_mib)
+        granted = replace(job.held, gpu_memory_mib=self.share_mib)
         return replace(
             job,
             name=self.name,
@@ -43,7 +43,7 @@ class Claim:
             workload=self.workload,
             ticket=self.ticket,
             requested=self.requested if self.trimmed else job.requested,
-            granted=granted if self.trimmed else None,
+            granted=granted if self.trimmed else job.granted,
             trimmed=self.trimmed,
             is_rerun=self.is_rerun,
         )

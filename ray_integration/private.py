@@ -236,6 +236,7 @@ def _task(event: Any) -> WorkRow:
         submitted_at=min(at.values(), default=None),
         started_at=at.get("SUBMITTED_TO_WORKER"),
         ended_at=at.get("FAILED") or at.get("FINISHED"),
+        node_id=_id(updates.node_id),
         worker_id=_id(updates.worker_id),
         group_id=_id(info.placement_group_id),
         error=updates.error_info.error_message,
@@ -269,6 +270,7 @@ def _actor(actor: Any, creation: Any) -> WorkRow:
         or (actor.timestamp if actor.num_restarts else actor.start_time) / 1e3
         or None,
         ended_at=actor.end_time / 1e3 if actor.state == actor.DEAD else None,
+        node_id=_id(actor.node_id),
         group_id=_id(actor.placement_group_id),
         error=cause.creation_task_failure_context.formatted_exception_string,
         actor_name=actor.name,

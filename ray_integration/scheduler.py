@@ -91,14 +91,16 @@ class RayScheduler:
         row, job = attempt.row, attempt.job
         key = row.id, row.attempt, row.worker_id  # a restarted cluster uses the same task ids
         earlier = self._seen.get(key) or self._recalled.pop(row.id, None)
-        if earlier and earlier.ended_at:
-            job = earlier if job.kind is Kind.BATCH else replace(job, slots=earlier.slots)
-        elif job.kind is Kind.BATCH:
-            job = self._with_submission(job)
+        if job.kind is Kind.BATCH:
+            job = earlier if earlier and earlier.ended_at else self._with_submission(job)
         if earlier:
-            job = replace(job, submitted_at=earlier.submitted_at, slots=earlier.slots or job.slots)
-            if earlier.started_at and job.started_at:
-                job = replace(job, started_at=earlier.started_at)
+            job = replace(
+                job,
+                submitted_at=earlier.submitted_at,
+                started_at=job.started_at and (earlier.started_at or job.started_at),
+                slots=earlier.slots or job.slots,
+                granted=job.granted or earlier.granted,  # its node may have gone
+            )
         self._seen.put(key, job)
         if claim := self.claims.get(row.id):
             job = claim.applied_to(job)

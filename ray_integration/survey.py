@@ -122,7 +122,7 @@ class Survey:
             state = State.OUT_OF_GPU_MEMORY
         started_at = None if state is State.PENDING else row.started_at
         return replace(
-            self._owned(job_id, row.job_id, row.asked),
+            self._owned(job_id, row.job_id, row.asked, row.node_id),
             name=row.name.rpartition("<locals>.")[2],
             state=state,
             submitted_at=row.submitted_at or started_at or self._now,
@@ -135,8 +135,9 @@ class Survey:
 
     def _group(self, group: GroupRow, unused_since: float) -> Job:
         alive = self._is_alive(group.job_id)
+        first_node = next(node_id for node_id, amounts in group.bundles if amounts.get("GPU"))
         job = replace(
-            self._owned(group.id, group.job_id, _total(group)),
+            self._owned(group.id, group.job_id, _total(group), first_node),
             name=group.name,
             kind=Kind.RESERVATION,
             submitted_at=group.created_at,
@@ -155,21 +156,24 @@ class Survey:
         slots = tuple(Slot(label, -number) for number, label in enumerate(labels, 1))
         return replace(job, state=State.RUNNING, started_at=unused_since, slots=slots)
 
-    def _owned(self, job_id: str, ray_job_id: str, asked: Amounts) -> Job:
+    def _owned(self, job_id: str, ray_job_id: str, asked: Amounts, node_id: str | None) -> Job:
         ray_job = self._jobs.get(ray_job_id)
         owner = owner_of(ray_job.metadata if ray_job else {})
+        requested = Resources(
+            gpus=asked["GPU"],
+            gpu_type=gpu_type_in(asked),
+            cpus=asked.get("CPU", 0.0),
+            host_memory_mib=int(asked.get("memory", 0)) >> 20 or None,
+        )
+        node = self.nodes.get(node_id or "")
         return Job(
             id=job_id,
             user=owner.user,
             account=owner.account,
             array_id=ray_job_id,
             submitted_at=self._now,
-            requested=Resources(
-                gpus=asked["GPU"],
-                gpu_type=gpu_type_in(asked),
-                cpus=asked.get("CPU", 0.0),
-                host_memory_mib=int(asked.get("memory", 0)) >> 20 or None,
-            ),
+            requested=requested,
+            granted=replace(requested, gpu_type=node.gpu_type) if node else None,
         )
 
     def _is_alive(self, ray_job_id: str) -> bool:

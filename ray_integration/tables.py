@@ -77,6 +77,7 @@ class WorkRow:
     submitted_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
+    node_id: str | None = None
     worker_id: str | None = None
     group_id: str | None = None
     error: str = ""

@@ -248,4 +248,5 @@ def test_a_job_is_trimmed_only_if_its_owner_asks(cluster, site):
     assert runs["asks"].job.held.gpus < 0.3
     plain = runs["plain"]
     assert (plain.job.user, plain.job.held.gpus, plain.job.state) == ("bob", 1, State.COMPLETED)
+    assert plain.job.held.gpu_type in ("A100", "T4")  # it is priced by where it ran
     assert plain.usage.peak_gpu_memory_mib == 900
