@@ -12,7 +12,6 @@ import contextlib
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from gputrim.sandbox.ray_cluster import RayCluster, RayNode
@@ -21,11 +20,16 @@ from gputrim.sandbox.waiting import wait_for
 
 WEIGHTS = {"flood": 1, "small": 1, "large": 2}
 FLOOD_TASKS = 2000
+WARM_UP_S = 45
 DRIVER = Path(__file__).resolve().with_name("fair_share_driver.py")
 
 
 def driver(*arguments: object) -> list[str]:
     return [sys.executable, str(DRIVER), json.dumps(arguments)]
+
+
+def least_served(log: Path) -> int:
+    return min(map(log.read_text().count, WEIGHTS))
 
 
 def measure(options: argparse.Namespace, *, with_gputrim: bool) -> dict:
@@ -50,9 +54,10 @@ def measure(options: argparse.Namespace, *, with_gputrim: bool) -> dict:
             )
             stack.callback(tenant.wait)
             stack.callback(tenant.kill)
-            with contextlib.suppress(TimeoutError):  # stock Ray may leave a tenant waiting
-                wait_for(f"{name}'s first task", lambda name=name: name in log.read_text(), 30)
-        time.sleep(2 * options.task_seconds)
+            wait_for("the flood", lambda: log.read_text().count("flood") >= options.gpus, 300)
+        # Until each tenant's workers have started. Stock Ray may never get that far.
+        with contextlib.suppress(TimeoutError):
+            wait_for("all tenants", lambda: least_served(log) >= 2 * options.gpus, WARM_UP_S)
         observed = cluster.run(
             *driver("observer", options.seconds), timeout_s=options.seconds + 120
         )

@@ -4,7 +4,7 @@ Ray neither schedules nor counts as demand a call whose arguments are unresolved
 such a reference a gate. Only a task can produce one, so each driver has one small actor for it.
 """
 
-import threading
+import asyncio
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +13,8 @@ import ray
 from gputrim.ray_integration.admission import private
 from gputrim.ray_integration.private import soft_affinity
 
-# Each shut gate takes a thread. Later ones queue behind these, in order.
+# Each call that the actor has begun costs it a stack. So gate N is not even sent to it until
+# gate N - WINDOW has opened.
 WINDOW = 512
 
 
@@ -24,40 +25,36 @@ class Latch:
 
         class GputrimGate:  # local, so that Ray pickles it by value
             def __init__(self) -> None:
-                self.lock = threading.Lock()
                 self.below, self.also = 0, set[int]()
-                self.shut: dict[int, threading.Event] = {}
+                self.shut: dict[int, asyncio.Event] = {}
 
-            def wait(self, number: int) -> object:
-                event = threading.Event()
-                with self.lock:
-                    if number < self.below or number in self.also:
-                        return opened()
-                    event = self.shut.setdefault(number, event)
-                event.wait()
+            async def wait(self, number: int, _earlier: object) -> object:
+                if number >= self.below and number not in self.also:
+                    await self.shut.setdefault(number, asyncio.Event()).wait()
                 return opened()
 
-            @ray.method(concurrency_group="opening")  # type: ignore[untyped-decorator]
-            def open(self, below: int, also: list[int]) -> None:
-                with self.lock:
-                    self.below = max(self.below, below)
-                    self.also = {n for n in (*self.also, *also) if n >= self.below}
-                    for number in [n for n in self.shut if n < self.below or n in self.also]:
-                        self.shut.pop(number).set()
+            async def open(self, below: int, also: list[int]) -> None:
+                self.below = max(self.below, below)
+                self.also = {n for n in (*self.also, *also) if n >= self.below}
+                for number in [n for n in self.shut if n < self.below or n in self.also]:
+                    self.shut.pop(number).set()
 
         self._actor: Any = ray.remote(
             num_cpus=0,
-            max_concurrency=WINDOW,
-            concurrency_groups={"opening": 1},
+            max_concurrency=2 * WINDOW,
             lifetime="non_detached",
             max_restarts=-1,
             max_task_retries=-1,
             enable_task_events=False,
             scheduling_strategy=soft_affinity(ray.get_runtime_context().get_node_id()),
         )(GputrimGate).remote()
+        self._newest: list[Any] = [None] * WINDOW
 
     def gate(self, number: int) -> Any:
-        return self._actor.wait.remote(number)
+        """Numbers count up from 0."""
+        place = number % WINDOW
+        self._newest[place] = self._actor.wait.remote(number, self._newest[place])
+        return self._newest[place]
 
     def open(self, below: int, also: Collection[int]) -> None:
         """Says all that is open, so that repeating it mends a restarted actor."""

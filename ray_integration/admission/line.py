@@ -85,8 +85,9 @@ class Line:
             self._latch = self._latch or Latch()
             number = self._next_number
             self._next_number += 1
-            # If `send` raises, this number is never listed, and its gate opens with the next ones.
+            self._passed.add(number)  # in case `send` raises
             sent = send({private.GATE_ARGUMENT: self._latch.gate(number)})
+            self._passed.remove(number)
             inputs = [value for value in arguments if isinstance(value, ray.ObjectRef)]
             if isinstance(sent, ray.actor.ActorHandle):
                 work = _Work(Ticket(number, Kind.ACTOR, gpus), inputs, actor_id=id_of(sent))
@@ -135,7 +136,11 @@ class Line:
                 self._passed.add(work.ticket.number)
         for work in window:
             work.inputs = [reference for reference in work.inputs if reference not in done]
-        ready = (w.ticket for w in window if not w.inputs and w.ticket.number in self._waiting)
+        ready = (
+            ticket
+            for ticket in (work.ticket for work in window if not work.inputs)
+            if ticket.number in self._waiting and ticket.number - WINDOW not in self._waiting
+        )
         return list(islice(ready, _OFFERED + len(self._holding)))
 
     def _knock(self, ready: Sequence[Ticket]) -> Knock:

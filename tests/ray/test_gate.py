@@ -126,7 +126,8 @@ def test_gates_open_when_the_service_dies(cluster, site):
         def work(n):
             return n
 
-        assert ray.get([work.remote(n) for n in range(4)]) == [0, 1, 2, 3]
+        many = list(range(600))  # more than the gate's actor takes at once
+        assert ray.get([work.remote(n) for n in many]) == many
         assert ray.get(work.remote(4)) == 4
         """
     with held_driver(cluster, body) as (driver, log):
