@@ -91,7 +91,6 @@ class Jail:
         *argv: object,
         user: str | None = None,
         env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
     ) -> list[str]:
         """A command line that runs `argv` inside."""
         become = ["setpriv", f"--reuid={user}", f"--regid={_USERS_GROUP}", "--clear-groups"]
@@ -99,7 +98,7 @@ class Jail:
         return [
             *self._enter(),
             *(become if user else []),
-            *("env", "--ignore-environment", f"--chdir={cwd or self._home}"),
+            *("env", "--ignore-environment", f"--chdir={self._home}"),
             *(f"{name}={value}" for name, value in variables.items()),
             *map(str, argv),
         ]

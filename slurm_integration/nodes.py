@@ -125,8 +125,8 @@ def read_slots(commands: SlurmCommands, jobs: Sequence[JobRecord]) -> dict[str, 
 
 
 def split_jobs(text: str, jobs: Sequence[JobRecord]) -> dict[str, list[str]]:
-    # A name comes before the cards, so one that holds a field or a new line is taken out first.
-    for name in {job.name for job in jobs if re.search(r"\s", job.name)}:
+    # A name comes before the cards, so one that imitates a field is taken out first.
+    for name in {job.name for job in jobs if re.search(r"\s\w+=", job.name)}:
         text = text.replace(f" JobName={name} ", " ")
     records = defaultdict(list)
     for record in _JOB_START.split(text)[1:]:
