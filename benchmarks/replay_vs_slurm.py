@@ -30,7 +30,10 @@ REQUESTS = (
     ["--gres=shard:20"],
     ["--gres=shard:40"],
 )
-BY_AGE = "PriorityWeightFairshare=0\nSchedulerParameters=bf_interval=1,bf_resolution=1,sched_interval=1,batch_sched_delay=0"
+BY_AGE = """
+PriorityWeightFairshare=0
+SchedulerParameters=bf_interval=1,bf_resolution=1,sched_interval=1,batch_sched_delay=0
+"""
 
 
 def run_on_slurm(jobs, seed):

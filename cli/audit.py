@@ -31,7 +31,7 @@ def command(
     as_json: JsonOption = False,
     config_file: ConfigOption = None,
 ) -> None:
-    """Show where a history's GPU-hours went, and the workloads most worth fixing. Changes nothing."""
+    """Show where a history's GPU-hours went, and the workloads most worth fixing."""
     from gputrim.common.replay.audit import audit
 
     if (nodes is None) != (gpus_per_node is None):

@@ -25,7 +25,7 @@ HistoryArgument = Annotated[
     Path | None,
     typer.Argument(
         metavar="[FILE]",
-        help="An export from sacct, or - for standard input. Default: a pipe, or else sacct itself.",
+        help="An export from sacct; - is standard input. Default: a pipe, else the live sacct.",
     ),
 ]
 DaysOption = Annotated[
@@ -54,6 +54,8 @@ def read_history(
 
     if file is None and _has_piped_input():
         file = Path("-")
+    if file is None:
+        print(f"gputrim: asking sacct for the last {days} days", file=sys.stderr)
     with progress("Reading", None):
         attempts = attempts_of(
             source.read_file(file) if file else source.read_live(config.slurm, days),
@@ -75,7 +77,7 @@ def _has_piped_input() -> bool:
     mode = os.fstat(sys.stdin.fileno()).st_mode
     if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
         return False
-    return bool(sys.stdin.buffer.peek(1))  # type: ignore[attr-defined]
+    return bool(sys.stdin.buffer.peek(1))  # type: ignore[union-attr]
 
 
 def card_mib(size: str | None) -> int | None:

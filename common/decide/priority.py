@@ -24,6 +24,31 @@ _LEAST_POINTS = 100
 _SHORT_S = 3600
 
 
+class Grounds(NamedTuple):
+    """Each from 0 to 1."""
+
+    shortness: float
+    waited: float
+    penalty: float
+
+    def offset(self, step: int) -> int:
+        return round((max(self.shortness, self.waited) - self.penalty) * _STEPS) * step
+
+
+class Scope(NamedTuple):
+    """The boost and the penalty have a mode each. Whichever goes further makes the offset."""
+
+    mode: Mode
+    boosts: bool
+    penalizes: bool
+
+    def grounds(
+        self, short: float, job: Job, now: float, penalty: float, settings: PrioritySettings
+    ) -> Grounds:
+        waited = (now - (job.eligible_at or job.submitted_at)) / settings.catch_up_s
+        return Grounds(short * self.boosts, min(waited, 1) * self.boosts, penalty * self.penalizes)
+
+
 class Waiting(NamedTuple):
     """What the rule about sharers needs to know of a job."""
 
@@ -52,11 +77,10 @@ def shortness(runtimes: RuntimeModel, job: Job, now: float) -> float:
     return expected
 
 
-def offset(
-    short: float, waited_s: float, penalty: float, step: int, settings: PrioritySettings
-) -> int:
-    boost = max(short, min(waited_s / settings.catch_up_s, 1))
-    return round((boost - penalty) * _STEPS) * step
+def scope_of(config: Config, job: Job) -> Scope:
+    boost, penalty = config.mode_for(config.priority, job), config.mode_for(config.fair_share, job)
+    mode = max(boost, penalty, key=list(Mode).index)
+    return Scope(mode, boost is mode, penalty is mode)
 
 
 def behind_whole_gpus(queue: Sequence[Waiting]) -> list[int]:
@@ -80,32 +104,28 @@ def prioritize(
     snapshot: Snapshot, runtimes: RuntimeModel, penalty_of: Callable[[Job], float], config: Config
 ) -> Iterator[Decision]:
     """A decision for each waiting job whose offset should change."""
-    settings, now = config.priority, snapshot.at
-    if not snapshot.priority_weights or not (
-        step := step_points(settings, snapshot.priority_weights)
-    ):
+    now, weights = snapshot.at, snapshot.priority_weights
+    if not weights or not (step := step_points(config.priority, weights)):
         return
     jobs = [job for job in snapshot.pending if not job.blocked and job.priority is not None]
-    modes = [config.mode_for(settings, job) for job in jobs]
     known: dict[object, float] = {}  # the tasks of an array are asked about once
-    queue, grounds = [], []
-    for job, mode in zip(jobs, modes, strict=True):
-        wanted, short, penalty = job.priority_offset, None, 0.0
-        if mode is not Mode.OBSERVE and _is_ours(job, step):
+    queue, plans = [], []
+    for job in jobs:
+        scope, wanted, grounds = scope_of(config, job), job.priority_offset, None
+        if scope.mode is not Mode.OBSERVE and _is_ours(job, step):
             if (request := request_of(job)) not in known:
                 known[request] = shortness(runtimes, job, now)
-            short, penalty = known[request], penalty_of(job)
-            wanted = offset(short, now - job.submitted_at, penalty, step, settings)
-        grounds.append((short, penalty, wanted))
+            grounds = scope.grounds(known[request], job, now, penalty_of(job), config.priority)
+            wanted = grounds.offset(step)
+        plans.append((job, scope.mode, grounds, wanted))
         # Sharers are held behind what a whole-GPU job really gets, not what it is only advised.
-        effective = wanted if mode is Mode.ENFORCE or job.held.is_share else job.priority_offset
+        real = wanted if scope.mode is Mode.ENFORCE or job.held.is_share else job.priority_offset
         base = (job.priority or 0) - job.priority_offset
-        queue.append(Waiting(base, job.submitted_at, job.held.is_share, effective))
+        queue.append(Waiting(base, job.submitted_at, job.held.is_share, real))
 
-    capped = behind_whole_gpus(queue)
-    for job, mode, (short, penalty, wanted), most in zip(jobs, modes, grounds, capped, strict=True):
+    for (job, mode, grounds, wanted), most in zip(plans, behind_whole_gpus(queue), strict=True):
         points = max(most // step, -_STEPS) * step if job.held.is_share else wanted
-        if short is None or points == job.priority_offset:
+        if grounds is None or points == job.priority_offset:
             continue
         yield Decision(
             policy=Policy.PRIORITY,
@@ -113,8 +133,8 @@ def prioritize(
             job=job,
             at=now,
             mode=mode,
-            reason=_reason(points, wanted, short, penalty, now - job.submitted_at, settings),
-            evidence={"shortness": round(short, 2), "penalty": penalty, "most": step * _STEPS},
+            reason=_reason(points, grounds, capped=points < wanted),
+            evidence={name: round(value, 2) for name, value in grounds._asdict().items()},
             priority_offset=points,
             # An offset may come round again, but advice is worth recording only once.
             occasion=f"{now:.3f}" if mode is Mode.ENFORCE else "",
@@ -132,18 +152,12 @@ def _is_ours(job: Job, step: int) -> bool:
     return not job.is_rerun and current % step == 0 and abs(current) <= step * _STEPS
 
 
-def _reason(
-    points: int,
-    wanted: int,
-    short: float,
-    penalty: float,
-    waited_s: float,
-    settings: PrioritySettings,
-) -> str:
-    waited = waited_s / settings.catch_up_s > short
-    why = "for the time that it has waited" if waited else "for how soon it is likely to end"
-    if penalty:
-        why += ", less a penalty for GPUs that its owner lately held idle"
-    if points < wanted:
-        why += ", and no higher than a job that waits for a whole GPU ahead of it"
-    return f"its priority is moved by {points:+} points {why}"
+def _reason(points: int, grounds: Grounds, *, capped: bool) -> str:
+    causes = {
+        "of how soon it is likely to end": grounds.shortness > grounds.waited,
+        "of how long it has waited": grounds.waited > grounds.shortness,
+        "its owner lately held GPUs idle": grounds.penalty > 0,
+        "it may not pass a job that waits for a whole GPU": capped,
+    }
+    why = ", and ".join(cause for cause, holds in causes.items() if holds) or "its penalty is over"
+    return f"its priority is moved by {points:+} points because {why}"

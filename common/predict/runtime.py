@@ -196,7 +196,7 @@ class RuntimeModel:
         longer = (weights / times_s).cumsum()
         accuracy = (weights * times_s).cumsum() / times_s + (longer[-1] - longer) * times_s
         point_s = times_s.item(accuracy.argmax())
-        place = weights.cumsum().searchsorted(1 - math.exp(-self._caution))
+        place = int(weights.cumsum().searchsorted(1 - math.exp(-self._caution)))
         # Where even the longest vote is too often too short, more caution stretches it.
         stretch = 1.1 * max(1, self._caution - 4)
         bound_s = max(point_s, times_s.item(min(place, len(order) - 1))) * stretch

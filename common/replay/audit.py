@@ -70,9 +70,7 @@ def audit(
     notes = _blind_spots(jobs)
     spare_hours = None
     if cluster_gpus is None or since is None:
-        notes.append(
-            "Unallocated hours need Start times and the cluster's size (--nodes and --gpus-per-node)."
-        )
+        notes.append("Unallocated hours need --nodes, --gpus-per-node and Start times.")
     elif (spare_hours := cluster_gpus * (until - since) / 3600 - total.gpu_hours) < 0:
         spare_hours = None
         notes.append(

@@ -102,16 +102,16 @@ class Reservation:
                 break
             self.at = until
             for card in cards:
-                self._change(card, share, +1)
+                self._release(card, share)
 
-    def allows(self, cards: list[Card], share: float | None) -> bool:
+    def allows(self, cards: list[Card]) -> bool:
         """Books cards that would still be held by then, unless the first job needs them."""
         for card in cards:
-            self._change(card, share, -1)
+            self._change(card.node, -1)
         if self._fits():
             return True
         for card in cards:
-            self._change(card, share, +1)
+            self._change(card.node, +1)
         return False
 
     def _fits(self) -> bool:
@@ -120,14 +120,15 @@ class Reservation:
             wanted is not None and any(room >= wanted - _ROUNDING for room in self._room.values())
         )
 
-    def _change(self, card: Card, share: float | None, sign: int) -> None:
+    def _release(self, card: Card, share: float | None) -> None:
         if share is not None:
-            was_shared = card in self._room
-            self._room[card] = self._room.get(card, 1) + sign * share
-            if self._room[card] >= 1 - _ROUNDING:
-                del self._room[card]
-            elif was_shared:
+            self._room[card] += share
+            if self._room[card] < 1 - _ROUNDING:
                 return
-        before = self._free[card.node]
-        self._free[card.node] = after = before + sign
+            del self._room[card]
+        self._change(card.node, +1)
+
+    def _change(self, node: int, cards: int) -> None:
+        before = self._free[node]
+        self._free[node] = after = before + cards
         self._fitting_nodes += (after >= self._shape.cards) - (before >= self._shape.cards)

@@ -12,6 +12,7 @@ from gputrim.common.records.jobs import State
 from gputrim.common.replay.attempts import HAS_GPUS, as_if_measured, runs_of
 from gputrim.common.replay.enforcement import Enforcement
 from gputrim.common.replay.slurm_model import Site, SlurmModel, Task
+from gputrim.common.report.wording import plural
 
 POLICIES = ("stock", "gputrim")
 WIDE_NODES = 8
@@ -71,16 +72,18 @@ def replayable(table: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, list[str]
         jobs = table.with_columns(gpus=pl.col("nodes") * float(site.gpus_per_node))
         notes.append("The history counts no GPUs, so each job takes its nodes whole.")
     elif left_out := len(table) - len(jobs):
-        notes.append(f"{left_out:,} jobs without GPUs are left out.")
+        notes.append(f"Left out, as without GPUs: {plural(left_out, 'job')}.")
     too_large = (pl.col("nodes") > site.nodes) | (pl.col("gpus") > site.nodes * site.gpus_per_node)
     if labels := jobs.filter(too_large)["label"].to_list():
         notes.append(
-            f"{len(labels):,} jobs do not fit this cluster and are left out: "
+            f"Left out, as too large for this cluster: {plural(len(labels), 'job')}: "
             + ", ".join(labels[:5] + ["..."] * (len(labels) > 5))
         )
     jobs = jobs.filter(~too_large)
     if jobs.is_empty():
         raise GputrimError(f"no job in the history ran and fits {site.nodes} such nodes")
+    if untimed := jobs.filter(pl.col("submitted_at").is_null())["label"].to_list():
+        raise GputrimError(f"job {untimed[0]} has no Submit time")
     if jobs["origin"].is_null().all():
         notes.append("The history has no GPU figures, so only the priority boost acts.")
     else:

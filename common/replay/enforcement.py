@@ -33,15 +33,15 @@ class Enforcement(SlurmModel):
         self._controls = random.Random(0)
         self._step = priority.step_points(config.priority, site.weights)
         self._shortness: defaultdict[str, dict[object, float]] = defaultdict(dict)  # by user
-        self._requests: dict[Task, int] = {}  # of the jobs whose priority may be moved
+        self._requests: dict[Task, tuple[int, priority.Scope]] = {}  # whose priority may move
 
     def submitted(self, task: Task) -> None:
         if not task.job.is_rerun and self._history.gpu_memory(task.job)[1]:
             self._rightsize(task)
         if self._never_works(task):
             self._silent.add(task)
-        if self._config.mode_for(self._config.priority, task.job) is Mode.ENFORCE:
-            self._requests[task] = hash(priority.request_of(task.job))
+        if (scope := priority.scope_of(self._config, task.job)).mode is Mode.ENFORCE:
+            self._requests[task] = hash(priority.request_of(task.job)), scope
         super().submitted(task)
 
     def first_offset(self, task: Task) -> int:
@@ -81,15 +81,16 @@ class Enforcement(SlurmModel):
             self.submitted(task)
 
     def _offset(self, task: Task) -> int:
-        if (request := self._requests.get(task)) is None:
+        if task not in self._requests:
             return 0
-        job = task.job
+        job, (request, scope) = task.job, self._requests[task]
         known = self._shortness[job.user]
         if (short := known.get(request)) is None:
             short = known[request] = priority.shortness(self._history.runtimes, job, self.now)
         penalty = self._ledger.penalty(job) if self._ledger.books.balances else 0
-        waited_s = self.now - job.submitted_at
-        return priority.offset(short, waited_s, penalty, self._step, self._config.priority)
+        return scope.grounds(short, job, self.now, penalty, self._config.priority).offset(
+            self._step
+        )
 
     def _rightsize(self, task: Task) -> None:
         job, config = task.job, self._config

@@ -91,15 +91,15 @@ def score(tested: pl.DataFrame) -> Scores:
             s for name, part in groups.items() if (s := _point_score(name, part, points["gputrim"]))
         ],
         runtime_bound=[
-            s
+            found
             for name, bound in runtime_bounds.items()
-            if (s := _bound_score(name, jobs, bound, capped_s, size))
+            if (found := _bound_score(name, jobs, bound, capped_s, size))
         ],
         jobs_with_gpu_memory=len(measured),
         gpu_memory_bound=[
-            s
+            found
             for name, bound in memory_bounds.items()
-            if (s := _bound_score(name, measured, bound, _USED_MIB, size * _ACTUAL_S))
+            if (found := _bound_score(name, measured, bound, _USED_MIB, size * _ACTUAL_S))
         ],
     )
 

@@ -44,7 +44,7 @@ class Task:
     recorded: Run
     needs_s: float  # of work, on cards of its own
     job: Job  # as the simulated scheduler sees it
-    shape: Shape = Shape(1, 1)
+    shape: Shape = field(init=False)
     base: float = 0.0
     offset: int = 0
     queued_at: float = 0.0
@@ -183,18 +183,17 @@ class SlurmModel:
         too_large: set[Shape] = set()
         too_long: set[Shape] = set()
         for task in queue[1:_BACKFILL_DEPTH]:
-            if not (cluster.free_gpus or cluster.room):
+            if not cluster.free_gpus:
                 break
-            if task.shape in too_large:
+            # Slurm plans by whole nodes, and seldom finds a gap for shards.
+            if task.shape in too_large or task.shape.share is not None:
                 continue
             if not (cards := cluster.find(task.shape)):
                 too_large.add(task.shape)
                 continue
             reservation = reservation or Reservation(cluster, queue[0].shape, self.running.values())
             in_time = self._deadline(task) <= reservation.at
-            if in_time or (
-                task.shape not in too_long and reservation.allows(cards, task.shape.share)
-            ):
+            if in_time or (task.shape not in too_long and reservation.allows(cards)):
                 self._start(task, cards)
                 queue.remove(task)
             else:

@@ -45,7 +45,8 @@ def audit_parts(audit: Audit) -> Parts:
     for rank, fix in enumerate(audit.workloads, 1):
         gain = "would start sooner"
         if fix.saved_gpu_hours:
-            gain = f"would save {number(fix.saved_gpu_hours)} ({money(fix.saved_cost)} {audit.currency})"
+            cost = f"{money(fix.saved_cost)} {audit.currency}"
+            gain = f"would save {number(fix.saved_gpu_hours)} ({cost})"
         yield line(
             f"{rank:>2}. {fix.user}, {fix.name[:40] or '(no name)'}: {plural(fix.jobs, 'job')}, "
             f"{number(fix.gpu_hours)} GPU-hours; {gain}"

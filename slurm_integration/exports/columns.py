@@ -54,7 +54,7 @@ class Need(Enum):
 
 def canonical(heading: str, *, cut: bool = False) -> str:
     """sacct's own spelling. A heading that filled its column may have been `cut` short."""
-    lower = heading.strip().lower()
+    lower = re.sub("[ _]", "", heading.strip().lower())
     if lower in _BY_LOWER_CASE or not cut:
         return _BY_LOWER_CASE.get(lower, heading.strip())
     longer = [name for known, name in _BY_LOWER_CASE.items() if known.startswith(lower)]

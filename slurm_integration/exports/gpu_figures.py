@@ -118,7 +118,7 @@ def _sizes_mib(texts: pl.Series) -> pl.Series:
 
 
 def with_peaks(jobs: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
-    """Adds Slurm's peaks for one card, where Jobstats says nothing. `steps` name their job's row."""
+    """Adds Slurm's peaks for one card, where Jobstats says nothing. Steps name their job's row."""
     steps = steps.join(jobs.select("row", "gpus", "nodes"), on="row")
     gpus, percent = pl.col("gpus").clip(1), pl.col("percent")
     is_script = pl.col("step").is_in(["", "batch", "extern", "interactive"])

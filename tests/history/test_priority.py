@@ -43,6 +43,16 @@ def test_the_penalty_is_taken_off():
     assert fined == plain - 1000
 
 
+def test_the_boost_and_the_penalty_follow_their_own_modes():
+    old, enforce = waiting("1", "slow", submitted_at=0), {"mode": "enforce"}
+    assert offsets(old, penalty=0.5, config=Config(priority=enforce)) == {"1": 1000}
+    assert offsets(old, penalty=0.5, config=Config(fair_share=enforce)) == {"1": -500}
+
+
+def test_time_on_hold_earns_nothing():
+    assert offsets(waiting("1", "slow", submitted_at=0, eligible_at=T0))["1"] < 500
+
+
 def test_the_scale_follows_the_sites_weights():
     old = waiting("1", "slow", submitted_at=0)
     assert offsets(old, weights=PriorityWeights(age=0, fair_share=200_000)) == {"1": 20_000}
@@ -87,7 +97,8 @@ def test_bounded_and_no_sharer_is_lifted_over_a_whole_gpu_job(queue, penalty):
         )
         for id, (name, shares, base, offset, account) in enumerate(queue)
     ]
-    config = Config(mode=Mode.ENFORCE, priority={"account_modes": {"advised": "advise"}})
+    advised = {"account_modes": {"advised": "advise"}}
+    config = Config(mode=Mode.ENFORCE, priority=advised, fair_share=advised)
     changed = offsets(*jobs, config=config, penalty=penalty)
     assert all(abs(offset) <= 1000 for offset in changed.values())
 

@@ -126,4 +126,4 @@ def test_only_a_wholly_silent_job_is_released(tmp_path, cpu_s, released):
 def test_jobs_that_are_left_out_are_named(tmp_path):
     _, _, result = replayed(tmp_path, [row(1), row(2, gpus=0), row(3, gpus=9)], Site(1, 2))
     assert result.jobs == 1
-    assert "1 jobs do not fit this cluster and are left out: 3" in result.notes
+    assert "Left out, as too large for this cluster: 1 job: 3" in result.notes
