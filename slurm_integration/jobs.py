@@ -82,7 +82,6 @@ def job_of(record: JobRecord, cards: Cards, miss: Miss | None) -> Job:
         is_rerun=is_rerun,
         ticket=marker.ticket if marker else None,
         submitted_at=record.submitted_at,
-        eligible_at=record.eligible_at,
         started_at=started_at,
         ended_at=None if state in (State.PENDING, State.RUNNING) else record.ended_at,
         pending_reason=record.reason if waiting else "",
