@@ -111,9 +111,9 @@ def lines(rows, *, kinds=KINDS, figures="jobstats", steps=True, seed=0, gap_s=30
             command = f"--wrap python train{work.number}.py | tee log"
         state, limit_min = "FAILED" if failed else "COMPLETED", 2880
         yield (
-            f"{job}|{job}|user{user}|team{user % 20}|gpu|model-{letters(work.number)}|{state}|{times}"
-            f"|{limit_min}|billing=8,{tres}||{'' if steps else used}|{comment}|/home/user{user}"
-            f"|sbatch -t {limit_min} {command}"
+            f"{job}|{job}|user{user}|team{user % 20}|gpu|model-{letters(work.number)}|{state}"
+            f"|{times}|{limit_min}|billing=8,{tres}||{'' if steps else used}|{comment}"
+            f"|/home/user{user}|sbatch -t {limit_min} {command}"
         )
         for step, figure in (("batch", used), ("extern", "mem=100K")) if steps else ():
             name = f"{job}.{step}"

@@ -6,7 +6,7 @@ lifted over one that waits for a whole GPU, which a stream of sharers would star
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from gputrim.common.records.jobs import Job, PriorityWeights, Snapshot
 _STEPS = 20  # each change costs the scheduler an update, so offsets move in steps
 _LEAST_POINTS = 100
 _SHORT_S = 3600
+
+BlockedTimes = Mapping[tuple[str, float], float]  # seconds, by a job's id and submission
 
 
 class Grounds(NamedTuple):
@@ -43,10 +45,10 @@ class Scope(NamedTuple):
     penalizes: bool
 
     def grounds(
-        self, short: float, job: Job, now: float, penalty: float, settings: PrioritySettings
+        self, short: float, waited_s: float, penalty: float, settings: PrioritySettings
     ) -> Grounds:
-        waited = (now - (job.eligible_at or job.submitted_at)) / settings.catch_up_s
-        return Grounds(short * self.boosts, min(waited, 1) * self.boosts, penalty * self.penalizes)
+        waited = min(waited_s / settings.catch_up_s, 1)
+        return Grounds(short * self.boosts, waited * self.boosts, penalty * self.penalizes)
 
 
 class Waiting(NamedTuple):
@@ -101,7 +103,11 @@ def behind_whole_gpus(queue: Sequence[Waiting]) -> list[int]:
 
 
 def prioritize(
-    snapshot: Snapshot, runtimes: RuntimeModel, penalty_of: Callable[[Job], float], config: Config
+    snapshot: Snapshot,
+    runtimes: RuntimeModel,
+    penalty_of: Callable[[Job], float],
+    blocked_s: BlockedTimes,
+    config: Config,
 ) -> Iterator[Decision]:
     """A decision for each waiting job whose offset should change."""
     now, weights = snapshot.at, snapshot.priority_weights
@@ -115,7 +121,8 @@ def prioritize(
         if scope.mode is not Mode.OBSERVE and _is_ours(job, step):
             if (request := request_of(job)) not in known:
                 known[request] = shortness(runtimes, job, now)
-            grounds = scope.grounds(known[request], job, now, penalty_of(job), config.priority)
+            waited_s = now - job.submitted_at - blocked_s.get((job.id, job.submitted_at), 0)
+            grounds = scope.grounds(known[request], waited_s, penalty_of(job), config.priority)
             wanted = grounds.offset(step)
         plans.append((job, scope.mode, grounds, wanted))
         # Sharers are held behind what a whole-GPU job really gets, not what it is only advised.
@@ -139,6 +146,12 @@ def prioritize(
             # An offset may come round again, but advice is worth recording only once.
             occasion=f"{now:.3f}" if mode is Mode.ENFORCE else "",
         )
+
+
+def count_blocked(before: BlockedTimes, pending: Sequence[Job], elapsed_s: float) -> BlockedTimes:
+    """Time on hold or behind a dependency earns no boost, or holding a job would pay."""
+    keys = (((job.id, job.submitted_at), job.blocked) for job in pending)
+    return {key: before.get(key, 0) + elapsed_s * blocked for key, blocked in keys}
 
 
 def request_of(job: Job) -> object:

@@ -87,7 +87,6 @@ class Job:
     granted: Resources | None = None  # what it holds or waits for, if not what it requested
     trimmed: bool = False  # gputrim made `granted` what it is
     is_rerun: bool = False  # this attempt follows a trimmed one that went wrong
-    eligible_at: float | None = None  # when a hold or a dependency last let it go
     started_at: float | None = None
     ended_at: float | None = None
     slots: tuple[Slot, ...] = ()

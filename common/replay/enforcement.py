@@ -88,9 +88,8 @@ class Enforcement(SlurmModel):
         if (short := known.get(request)) is None:
             short = known[request] = priority.shortness(self._history.runtimes, job, self.now)
         penalty = self._ledger.penalty(job) if self._ledger.books.balances else 0
-        return scope.grounds(short, job, self.now, penalty, self._config.priority).offset(
-            self._step
-        )
+        waited_s = self.now - job.submitted_at
+        return scope.grounds(short, waited_s, penalty, self._config.priority).offset(self._step)
 
     def _rightsize(self, task: Task) -> None:
         job, config = task.job, self._config

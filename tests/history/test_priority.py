@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gputrim.common.config.root import Config
-from gputrim.common.decide.priority import prioritize
+from gputrim.common.decide.priority import count_blocked, prioritize
 from gputrim.common.predict.runtime import RuntimeModel
 from gputrim.common.records.decisions import Mode
 from gputrim.common.records.jobs import PriorityWeights, Resources, Snapshot
@@ -23,9 +23,9 @@ def waiting(id, name, **fields):
     return job(id, name=name, **{"priority": 5000} | fields)
 
 
-def offsets(*pending, config=ENFORCE, penalty=0.0, weights=WEIGHTS):
+def offsets(*pending, config=ENFORCE, penalty=0.0, weights=WEIGHTS, blocked_s=None):
     snapshot = Snapshot(at=T0, pending=pending, priority_weights=weights)
-    decisions = prioritize(snapshot, RUNTIMES, lambda _: penalty, config)
+    decisions = prioritize(snapshot, RUNTIMES, lambda _: penalty, blocked_s or {}, config)
     return {decision.job.id: decision.priority_offset for decision in decisions}
 
 
@@ -50,7 +50,9 @@ def test_the_boost_and_the_penalty_follow_their_own_modes():
 
 
 def test_time_on_hold_earns_nothing():
-    assert offsets(waiting("1", "slow", submitted_at=0, eligible_at=T0))["1"] < 500
+    freed = waiting("1", "slow", submitted_at=T0 - 48 * 3600)
+    blocked_s = count_blocked({}, [replace(freed, blocked=True)], 47 * 3600)
+    assert offsets(freed, blocked_s=count_blocked(blocked_s, [freed], 3600))["1"] < 500
 
 
 def test_the_scale_follows_the_sites_weights():
