@@ -103,10 +103,12 @@ class _Search:
         bound, amounts = self._generate(started + time_limit_s / 2)
         rounded = Counter({column: math.floor(amount + 1e-6) for column, amount in amounts})
         best = min(best, self._completed(+rounded), key=self._cost)
-        for open_nodes in (0, _OPEN_NODES):
-            if self._cost(best) <= bound * (1 + 2 * _GAP):
-                break
-            best = min(best, self._pick(open_nodes, deadline) or best, key=self._cost)
+        # Gaps go by the price where they can, or a backlog's penalty would hide any waste.
+        if self._cost(best) - bound > 2 * _GAP * self._price(best):
+            gap = _GAP * self._price(best) / self._cost(best) or _GAP
+            best = min(best, self._pick(0, deadline, gap) or best, key=self._cost)
+        if self._cost(best) - bound > 2 * _GAP * bound:
+            best = min(best, self._pick(_OPEN_NODES, deadline, _GAP) or best, key=self._cost)
         return best
 
     def _generate(self, deadline: float) -> tuple[float, list[tuple[_Column, float]]]:
@@ -217,7 +219,7 @@ class _Search:
             held.append(program.variable(terms, -values[i], most=alone[i]))
         return held
 
-    def _pick(self, open_nodes: int, deadline: float) -> Counter[_Column] | None:
+    def _pick(self, open_nodes: int, deadline: float, gap: float) -> Counter[_Column] | None:
         program, rows, uses = self._master()
         columns = list(self._columns)
         covers, nothing = [[(row, -1.0)] for row in rows], [0.0] * len(rows)
@@ -226,7 +228,7 @@ class _Search:
             for index, offer in enumerate(self._offers)
             for _ in range(min(open_nodes, offer.limit))
         ]
-        solution = program.whole(deadline, _GAP)
+        solution = program.whole(deadline, gap)
         if solution is None:
             return None
         picked = Counter(dict(zip(columns, solution, strict=False)))
@@ -277,13 +279,15 @@ class _Search:
         index, load = column
         return self._offers[index].price / _dot(load, self._worth)
 
+    def _price(self, plan: Counter[_Column]) -> float:
+        return sum(nodes * self._offers[index].price for (index, _), nodes in plan.items())
+
     def _cost(self, plan: Counter[_Column]) -> float:
-        price = sum(nodes * self._offers[index].price for (index, _), nodes in plan.items())
         left = [
             count - sum(load[i] * nodes for (_, load), nodes in plan.items())
             for i, count in enumerate(self._counts)
         ]
-        return price + _dot(left, self._penalties)
+        return self._price(plan) + _dot(left, self._penalties)
 
 
 def _copies(load: Load, counts: Sequence[int]) -> int:

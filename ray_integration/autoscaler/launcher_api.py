@@ -12,6 +12,7 @@ from typing import Any
 from jsonschema import ValidationError
 from ray._raylet import GcsClient
 from ray.autoscaler._private import providers, util
+from ray.autoscaler._private.local.config import LOCAL_CLUSTER_NODE_TYPE
 
 _MONITORS = {("_private", "monitor.py"): 1, ("v2", "monitor.py"): 2}
 _SHARED = (b"gputrim", b"settings")  # a namespace and a key
@@ -50,8 +51,9 @@ def completed(cluster: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _with_defaults(cluster: dict[str, Any]) -> dict[str, Any]:
     kind = cluster["provider"]["type"]
-    if kind == "local":
-        cluster, _ = util.prepare_local(cluster)
+    if kind == "local" and LOCAL_CLUSTER_NODE_TYPE not in cluster.get("available_node_types", {}):
+        result = util.prepare_local(cluster)
+        cluster = result if isinstance(result, dict) else result[0]  # a pair after Ray 2.52
     if kind in ("external", "fake_multinode"):
         # Ray's wheel lacks the fake provider's defaults. The local ones name no cloud.
         defaults = providers._get_default_config({"type": "local"})

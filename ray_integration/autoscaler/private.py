@@ -63,14 +63,21 @@ def install() -> None:
     Autoscaler.update_autoscaling_state = first_update
 
 
+class _HeldUpdate:
+    """Holds back what Ray would tell its users, until the work that has no place is added."""
+
+    def log_cluster_scheduling_update(self, **fields: Any) -> None:
+        self.fields = fields
+
+
 class PricedScheduler:
     """Chooses nodes itself. Ray's scheduler still enforces the limits and retires idle nodes."""
 
     def __init__(self, stock: Any, read_settings: Callable[[], Any], gcs_address: str) -> None:
         self._stock, self._read_settings = stock, read_settings
         self._gcs = Gcs(gcs_address)
-        self._events = stock._event_logger
-        self._limits = ResourceDemandScheduler()  # logs no events: it never sees the demand
+        self._update = _HeldUpdate()
+        self._limits = ResourceDemandScheduler(self._update)
         self._planner = Planner()
         self._plugs = PlugHolder(gcs_address)
         self._failed_at: dict[str, float] = {}
@@ -103,16 +110,13 @@ class PricedScheduler:
         choice, plugs = self._planner.step(view)
         self._hold(plugs)
         reply = carry_out(self._limits, request, view, choice)
-        if self._events:
-            self._events.log_cluster_scheduling_update(
-                launch_requests=reply.to_launch,
-                terminate_requests=reply.to_terminate,
-                infeasible_requests=reply.infeasible_resource_requests,
-                infeasible_gang_requests=reply.infeasible_gang_resource_requests,
-                infeasible_cluster_resource_constraints=(
-                    reply.infeasible_cluster_resource_constraints
-                ),
-                cluster_resources=reply.cluster_resources,
+        if events := self._stock._event_logger:
+            events.log_cluster_scheduling_update(
+                **self._update.fields
+                | {
+                    "infeasible_requests": reply.infeasible_resource_requests,
+                    "infeasible_gang_requests": reply.infeasible_gang_resource_requests,
+                }
             )
         return reply
 

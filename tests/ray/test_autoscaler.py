@@ -3,6 +3,8 @@
 Each test has a pool of node types of its own, which its work names as a resource.
 """
 
+import re
+
 import pytest
 
 from support.autoscaling import ScalingCluster, node_type
@@ -33,8 +35,8 @@ def scaling(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def never_falls_back(scaling):
     yield
-    assert "gputrim failed" not in scaling.autoscaler_log()
-    assert "gputrim could not" not in scaling.autoscaler_log()
+    complaint = re.search(r"gputrim (failed|could not).{0,3000}", scaling.autoscaler_log(), re.S)
+    assert not complaint, complaint[0]
 
 
 def test_the_cheapest_nodes_are_bought_and_no_more(scaling):
