@@ -100,7 +100,11 @@ class SlurmSite:
     def wait_for_runs(self, count: int) -> list[Run]:
         """Until the store holds at least so many ended runs."""
         with closing(Store.open(self.config)) as store:
-            wait_for(f"{count} stored runs", lambda: len(list(store.closed_runs())) >= count)
+            try:
+                wait_for(f"{count} stored runs", lambda: len(list(store.closed_runs())) >= count)
+            except TimeoutError as error:
+                error.add_note(self.cluster.log("service").read_text()[-3000:])
+                raise
             return list(store.closed_runs())
 
     def gputrim(self, *arguments: str, user: str | None = None) -> str:

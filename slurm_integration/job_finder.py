@@ -38,8 +38,9 @@ _RETRY_S = 30
 def job_finder(config: Config) -> "SlurmJobFinder":
     commands = SlurmCommands(config.slurm.bin_dir, config.slurm.conf, _TIMEOUT_S)
     node = config.agent.node or _own_name(commands)
-    places = filter(None, (config.slurm.conf, os.environ.get("SLURM_CONF"), *_USUAL_CONFS))
-    conf = next(filter(Path.exists, map(Path, places)), Path(_USUAL_CONFS[0]))
+    named = (config.slurm.conf, os.environ.get("SLURM_CONF"), *_USUAL_CONFS)
+    places = [Path(name) for name in named if name]
+    conf = next((place for place in places if place.exists()), places[0])
     minors = device_order(conf.with_name("gres.conf"), node)
     return SlurmJobFinder(node, commands, config.run_dir / "jobs", minors)
 
