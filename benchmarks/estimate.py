@@ -56,6 +56,7 @@ class Run:
     point_mib: int
     bound_mib: int
     rule_mib: float
+    on_ampere: bool
     allocated_error: float | None = None
     step_ratio: float | None = None
 
@@ -71,24 +72,24 @@ def dry_run(*arguments):
     return trace, MemoryModel(trace)
 
 
-def weights_mib(trace):
+def total_mib(trace, wanted):
     sizes = zip(trace.sizes, trace.roles, strict=True)
-    return sum(size for size, role in sizes if role is Role.WEIGHTS) / 2**20
+    return sum(size for size, role in sizes if role is wanted) / 2**20
 
 
 def usual_rule_mib(trace, optimizer_copies, card):
     """Weights, gradients, optimizer state and context."""
-    sizes = zip(trace.sizes, trace.roles, strict=True)
-    gradients = sum(size for size, role in sizes if role is Role.GRADIENTS) / 2**20
-    trained = (
-        min(weights_mib(trace), gradients / trace.steps) if optimizer_copies > 1 else gradients
-    )
-    return weights_mib(trace) + trained * (1 + optimizer_copies) + card.context_mib
+    weights = total_mib(trace, Role.WEIGHTS)
+    # With adapters, only they are trained; their gradients are made anew at each step.
+    trained = total_mib(trace, Role.GRADIENTS)
+    trained = trained / trace.steps if trained < weights / 2 else weights
+    return weights + trained * (1 + optimizer_copies) + card.context_mib
 
 
 def image_runs():
     published = rows("schedtune_model_stats.csv.gz")
-    # The data does not name its cards or give their memory, so none is taken to run short.
+    # The data does not name its cards, so none is taken to run short of memory. Nor do its old
+    # cards get the wider bound for lacking tensor cores, which was chosen after seeing them.
     bare = replace(find_card("a100-80gb"), context_mib=0)
     leftovers = {}
     for row in published:
@@ -99,7 +100,7 @@ def image_runs():
             )
     for row in published:
         trace, memory = dry_run(row["model"], row["batchsize"])
-        if abs(weights_mib(trace) / float(row["parameters"]) - 1) > 0.02:
+        if abs(total_mib(trace, Role.WEIGHTS) / float(row["parameters"]) - 1) > 0.02:
             sys.exit(f"{row['model']} is not the published model")
         card = replace(bare, context_mib=round(median(leftovers[row["SM count"]])))
         peak = memory.peak_on(card)
@@ -110,6 +111,8 @@ def image_runs():
             point_mib=peak.point_mib,
             bound_mib=peak.bound_mib,
             rule_mib=usual_rule_mib(trace, 1, card),
+            # Of these cards, only the Amperes have 128 cores in a multiprocessor.
+            on_ampere=int(row["Pipelines/CUDA cores"]) == 128 * int(row["SM count"]),
         )
 
 
@@ -131,6 +134,7 @@ def language_runs():
             point_mib=peak.point_mib,
             bound_mib=peak.bound_mib,
             rule_mib=usual_rule_mib(trace, 2, card),
+            on_ampere=True,
             allocated_error=memory.allocated_mib / allocated_mib - 1,
             step_ratio=step_time(trace, card).ms / measured_step_ms,
         )
@@ -156,6 +160,7 @@ def accuracy():
     language = list(language_runs())
     runs = [*language, *image_runs()]
     groups = {"held out": [run for run in runs if run.family != CALIBRATION_FAMILY]}
+    groups["held out, on Ampere"] = [run for run in groups["held out"] if run.on_ampere]
     for run in runs:
         suffix = " (calibration)" if run.family == CALIBRATION_FAMILY else ""
         groups.setdefault(run.family + suffix, []).append(run)

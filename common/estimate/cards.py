@@ -19,6 +19,10 @@ class Card:
     tf32: float
     half: float
 
+    @property
+    def is_ampere_or_later(self) -> bool:
+        return self.compute_capability >= 80
+
 
 # Where a name could mean several cards, it means the first of them: the smallest.
 CARDS = (
@@ -70,7 +74,7 @@ def find_card(gpu_type: str) -> Card | None:
 
 
 def _words(name: str) -> list[str]:
-    """ "Tesla_V100-32GB" has tesla, v100 and 32."""
+    """The words of "tesla_v100-32gb" are tesla, v100 and 32."""
     words = re.findall(r"[a-z0-9]+", re.sub("rtx|nvidia", " ", name))
     return [re.sub(r"^(\d+)gb?$", r"\1", word) for word in words]
 

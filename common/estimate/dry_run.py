@@ -21,6 +21,7 @@ from gputrim.common.estimate.probe.protocol import (
     MIN_STEPS,
     ORDERS_VARIABLE,
     REPORT_SUFFIX,
+    STARTED_FILE,
     STOP_FILE,
     Gap,
     Orders,
@@ -127,8 +128,9 @@ def _supervise(command: list[str], orders: Orders, reports: Path, limits: Limits
 def _enforce(limits: Limits, deadline: float, pid: int, output: bytes) -> None:
     if time.monotonic() > deadline:
         raise CannotEstimateError(
-            f"the program neither ended nor got through its steps in {format_duration(limits.time_s)}"
-            f"; --time-limit gives it longer.{_quoted(_last_lines(output))}"
+            "the program neither ended nor got through its steps in "
+            f"{format_duration(limits.time_s)}; --time-limit gives it longer."
+            f"{_quoted(_last_lines(output))}"
         )
     if _private_bytes(pid) > limits.memory_mib * 2**20:
         raise CannotEstimateError(
@@ -150,6 +152,11 @@ def _private_bytes(pid: int) -> int:
 
 
 def _collect(reports: Path, ending: _Ending) -> Trace:
+    if not (reports / STARTED_FILE).exists():
+        raise CannotEstimateError(
+            "the program was not seen to import PyTorch. (A dry run gets in through PYTHONPATH, "
+            f"which the command may add to but not replace.){_quoted(ending.output)}"
+        )
     outcomes = [json.loads(path.read_bytes()) for path in reports.glob(f"*{REPORT_SUFFIX}")]
     for outcome in outcomes:
         if "refusal" in outcome:
@@ -164,7 +171,7 @@ def _collect(reports: Path, ending: _Ending) -> Trace:
         if trace:
             return trace
         raise CannotEstimateError(
-            f"the program ended without putting a PyTorch tensor on the GPU.{_quoted(ending.output)}"
+            f"the program ended with no PyTorch tensor on the GPU.{_quoted(ending.output)}"
         )
     failure = printable(failure)[:_SHOWN_COLUMNS]
     if trace and trace.steps >= MIN_STEPS:

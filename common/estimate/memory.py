@@ -9,19 +9,19 @@ import numpy as np
 
 from gputrim.common.estimate.allocator import MIB, Policy, peak_reserved_bytes
 from gputrim.common.estimate.cards import Card
-from gputrim.common.estimate.probe.protocol import Role
+from gputrim.common.estimate.probe.protocol import Arithmetic, Role, Work
 from gputrim.common.estimate.trace import Trace
 
 _BLAS_WORKSPACE_BEFORE_HOPPER_BYTES = 8 * MIB + 128 * 1024
 _USABLE_SHARE = 0.99  # The driver keeps some of every card.
 # On a full card the allocator returns its cache, and only the gaps inside segments are lost.
 _GAPS_WHEN_FULL = 1.12
-# What the bound allows for: buffers hidden in kernels, and another order of batches when their
-# shapes vary; a larger context; a cuDNN algorithm that wants more workspace than was modelled.
+# What the bound allows for: buffers hidden in kernels, a larger context, and a cuDNN algorithm
+# that wants more workspace than was modelled.
 _MARGIN = 1.07
-_MARGIN_WHEN_SHAPES_VARY = 1.25
 _CONTEXT_MARGIN_MIB = 200
-_WORKSPACE_MARGIN = 1.0
+_WORKSPACE_MARGIN = 1
+_WORKSPACE_MARGIN_WITHOUT_TENSOR_CORES = 4  # Winograd's and Fourier's algorithms take more.
 _WORTHWHILE_SAVING = 0.25
 
 
@@ -108,9 +108,17 @@ class MemoryModel:
 
     def _bound_bytes(self, card: Card, reserved: int) -> float:
         otherwise = self._replay(card, replace(self._policy, prefers_new_segments=True)) or 0
-        margin = _MARGIN_WHEN_SHAPES_VARY if self._trace.shapes_vary else _MARGIN
-        workspace = self._largest_workspace_bytes * _WORKSPACE_MARGIN
-        return max(reserved, otherwise) * margin + workspace + _CONTEXT_MARGIN_MIB * MIB
+        worst: float = max(reserved, otherwise)
+        if self._trace.shapes_vary and not self._policy.expandable_segments:
+            lasting = self._held_mib(Role.WEIGHTS) + self._held_mib(Role.OPTIMIZER)
+            worst += (worst - lasting * MIB) * (self._trace.unlucky_order_ratio - 1)
+        workspace = self._largest_workspace_bytes * self._workspace_margin(card)
+        return worst * _MARGIN + workspace + _CONTEXT_MARGIN_MIB * MIB
+
+    def _workspace_margin(self, card: Card) -> int:
+        plain = {Arithmetic.FP32} if card.is_ampere_or_later else {Arithmetic.FP32, Arithmetic.TF32}
+        is_plain = any(self._trace.uses(Work.CONVOLUTION, arithmetic) for arithmetic in plain)
+        return _WORKSPACE_MARGIN_WITHOUT_TENSOR_CORES if is_plain else _WORKSPACE_MARGIN
 
     @cached_property
     def _roles(self) -> np.ndarray:
@@ -127,13 +135,16 @@ class MemoryModel:
         grows = np.array(self._trace.grows_with_batch)[self._allocations]
         return np.cumsum(self._changes * grows)
 
+    def _held_mib(self, role: Role) -> int:
+        """When the most is allocated."""
+        until = int(self._live.argmax()) + 1
+        return round(self._changes[:until][self._roles[:until] == role].sum() / MIB)
+
     def _split(self, reserved_mib: int, card: Card) -> Split:
-        until_peak = slice(int(self._live.argmax()) + 1)
-        held = np.bincount(self._roles[until_peak], self._changes[until_peak], len(Role)) / MIB
-        named = [round(held[role]) for role in (Role.WEIGHTS, Role.GRADIENTS, Role.OPTIMIZER)]
-        activations = round(held[Role.ACTIVATIONS] + held[Role.CONVOLUTION_WORKSPACE])
-        weights, gradients, optimizer = named
-        cache = max(0, reserved_mib - sum(named) - activations)
+        weights, gradients = self._held_mib(Role.WEIGHTS), self._held_mib(Role.GRADIENTS)
+        optimizer = self._held_mib(Role.OPTIMIZER)
+        activations = self._held_mib(Role.ACTIVATIONS) + self._held_mib(Role.CONVOLUTION_WORKSPACE)
+        cache = max(0, reserved_mib - weights - gradients - optimizer - activations)
         return Split(weights, gradients, optimizer, activations, cache, card.context_mib)
 
     def _largest_batch(self, room_bytes: float, fit: Fit) -> int | None:

@@ -122,7 +122,7 @@ def _notes(estimate: Estimate) -> Iterator[str]:
     if trace.invented_values:
         yield "The numbers that the program read from the GPU, such as its loss, were invented."
     if trace.shapes_vary:
-        yield "Batches vary in shape, so the peak depends on their order."
+        yield "Batches vary in shape: the peak is for one order of them, the bound for a bad one."
     if saved_mib := estimate.headline.peak.expandable_segments_save_mib:
         yield (
             "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True would save about "
@@ -135,7 +135,7 @@ def _notes(estimate: Estimate) -> Iterator[str]:
     if step and step.launching_ms > step.gpu_ms:
         yield "Launching kernels takes longer than running them, so the step time is rough."
     if estimate.headline.peak.largest_batch is not None:
-        yield f"Largest batches are scaled from batch {trace.batch_size}; estimate again to confirm one."
+        yield f"Largest batches are scaled from batch {trace.batch_size}; rerun to confirm one."
 
 
 def _milliseconds(option: Option) -> str:

@@ -104,9 +104,8 @@ def size(trace: Trace, on: Sequence[Offer]) -> Estimate:
 
 def _why_not(trace: Trace, card: Card) -> str | None:
     """A dry run makes the choices of an Ampere or later card."""
-    if card.compute_capability >= 80:
+    if card.is_ampere_or_later:
         return None
-    kernels = {(work, arithmetic) for (work, arithmetic, _, _), _ in trace.step}
-    if any(arithmetic is Arithmetic.BF16 for _, arithmetic in kernels):
+    if any(trace.uses(work, Arithmetic.BF16) for work in Work):
         return "it has no bfloat16"
-    return "it has no flash attention" if (Work.ATTENTION, Arithmetic.FP16) in kernels else None
+    return "it has no flash attention" if trace.uses(Work.ATTENTION, Arithmetic.FP16) else None

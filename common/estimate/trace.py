@@ -28,9 +28,13 @@ class Trace(BaseModel):
     ended: bool
     was_shortened: bool
     shapes_vary: bool
+    unlucky_order_ratio: float
     invented_values: bool
     tunes_convolutions: bool
     skipped_hub_kernels: bool
     allocator_settings: str
     gaps: list[Gap]
     failure: str | None
+
+    def uses(self, work: Work, arithmetic: Arithmetic) -> bool:
+        return any(kernel[:2] == (work, arithmetic) for kernel, _ in self.step)

@@ -81,7 +81,7 @@ def test_a_late_failure_is_a_gap_even_when_a_shell_hides_it(tmp_path):
 
 
 def test_an_early_failure_shows_the_programs_output_as_text():
-    with pytest.raises(GputrimError, match=r"(?s)failed before its third step.*no \\x1b\[2Jdata"):
+    with pytest.raises(GputrimError, match=r"(?s)^cannot estimate.*no \\x1b\[2Jdata"):
         trace_command(["sh", "-c", r"printf 'no \033[2Jdata'; exit 3"], PATIENT)
 
 

@@ -4,6 +4,7 @@ from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 from gputrim.common.estimate import presentation, sizing
 from gputrim.common.estimate.cards import CARDS, find_card
+from gputrim.common.estimate.probe.batch_order import unlucky_ratio
 from gputrim.common.estimate.probe.protocol import Gap
 from gputrim.common.report.terminal import show
 from gputrim.slurm_integration.submit.script import read_directives
@@ -98,6 +99,21 @@ def test_a_gap_takes_away_the_bound_and_the_request(uncovered, capsys):
     assert [option["gpu_memory_bound_mib"] for option in result["gpu_types"]] == [None] * 3
     show(presentation.terminal_parts(*estimate(made_up_trace(**uncovered))))
     assert f"No bound, because {result['no_bound_because'][0]}" in capsys.readouterr().out
+
+
+def test_the_bound_allows_for_an_unlucky_order_of_batches():
+    sizes = list(range(100, 0, -1))
+    assert unlucky_ratio([8] * 5, [8] * 100) == 1
+    assert unlucky_ratio(sizes[::-1], sizes[::-1]) == 1, "ascending is the worst order"
+    assert unlucky_ratio([100], sizes[::-1]) == sum(sizes) / 100
+    assert 6 < unlucky_ratio(sizes, sizes) < 9
+
+    def bound_mib(**changes):
+        trace = made_up_trace(shapes_vary=True, unlucky_order_ratio=2, **changes)
+        return as_json(trace)["gpu_memory_bound_mib"]
+
+    assert bound_mib() > 1000 + 2 * 4000 + 720
+    assert bound_mib(allocator_settings="expandable_segments:True") < 7000
 
 
 def test_the_submit_hook_reads_the_request_and_it_covers_every_type():

@@ -1,6 +1,7 @@
 """Small programs under the probe, and traces made up without one."""
 
 import importlib.util
+import os
 import sys
 from textwrap import dedent
 
@@ -33,7 +34,8 @@ def write_program(folder, source):
     need_torch()
     script = folder / "train.py"
     script.write_text(PREAMBLE + dedent(source))
-    return [sys.executable, str(script)]
+    # Name another interpreter to check another release of PyTorch.
+    return [os.environ.get("ESTIMATE_TEST_PYTHON", sys.executable), str(script)]
 
 
 def trace_program(folder, source, **options):
@@ -54,6 +56,7 @@ def made_up_trace(weights_mib=1000, activations_mib=4000, **changes):
         "ended": True,
         "was_shortened": False,
         "shapes_vary": False,
+        "unlucky_order_ratio": 1.0,
         "invented_values": False,
         "tunes_convolutions": False,
         "skipped_hub_kernels": False,

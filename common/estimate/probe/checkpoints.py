@@ -37,11 +37,18 @@ def install(ledger: Ledger, placement: Placement) -> None:
             kwargs["mmap"] = True
         return load(file, *args, **kwargs)
 
+    @around(torch.Tensor, "_reduce_ex_internal")
+    def _(pickle: Any, tensor: Any, protocol: int) -> Any:
+        with torch._C.DisableTorchFunction():  # Seen to be on "meta", it is saved without data.
+            return pickle(tensor, protocol)
+
     def skip_weights(safetensors: Any) -> None:
         @around(safetensors, "safe_open")
         def _(open_file: Any, name: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
             if framework not in ("pt", "torch", "pytorch"):
                 return open_file(name, framework, device, **kwargs)
+            if "backend" in kwargs:  # A file larger than the machine's memory cannot be mapped.
+                kwargs["backend"] = "pread"
             return _WeightFile(open_file(name, framework, "cpu", **kwargs), device, placement)
 
     after_import("safetensors", skip_weights)

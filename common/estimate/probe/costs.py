@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.backends import cudnn
 
 from .ledger import Kernel
 from .protocol import Arithmetic, Role, Work
 from .values import IGNORES_CONTENTS, UNINITIALIZED
 
 aten = torch.ops.aten
+_HAS_FP32_PRECISION = hasattr(cudnn, "conv")
 
 _MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._addmm_activation}
 _ATTENTION = {
@@ -48,13 +50,13 @@ def kernel_of(
 
     if packet in _MATMULS:
         left = inputs[-2]
-        arithmetic = _arithmetic(left, torch.backends.cuda.matmul)
+        arithmetic = _arithmetic(left, _allows_tf32(torch.backends.cuda.matmul))
         return Kernel(Work.MATMUL, arithmetic, 2 * outputs[0].numel() * left.shape[-1], moved)
     if packet in (aten.convolution, aten.convolution_backward):
         image, weight, result, transposed, _ = _convolution_parts(packet, args, outputs)
         passes = 1 if packet is aten.convolution else sum(args[-1][:2])
         operations = 2 * passes * (image if transposed else result).numel() * _fan_in(weight)
-        arithmetic = _arithmetic(weight, torch.backends.cudnn.conv)
+        arithmetic = _arithmetic(weight, _allows_tf32(getattr(cudnn, "conv", cudnn)))
         return Kernel(Work.CONVOLUTION, arithmetic, operations, moved)
     if packet in _ATTENTION or packet in _ATTENTION_BACKWARD:
         query, key = args[:2] if packet in _ATTENTION else args[1:3]
@@ -98,9 +100,13 @@ def _distinct_bytes(tensor: Any) -> int:
     return int(math.prod(sizes) * tensor.element_size())
 
 
-def _arithmetic(tensor: Any, backend: Any) -> Arithmetic:
-    single = Arithmetic.TF32 if backend.fp32_precision == "tf32" else Arithmetic.FP32
-    return _ARITHMETIC.get(tensor.dtype, single)
+def _arithmetic(tensor: Any, allows_tf32: bool) -> Arithmetic:
+    return _ARITHMETIC.get(tensor.dtype, Arithmetic.TF32 if allows_tf32 else Arithmetic.FP32)
+
+
+def _allows_tf32(backend: Any) -> bool:
+    """PyTorch 2.9 renamed the setting, and may refuse to be asked by the old name."""
+    return bool(backend.fp32_precision == "tf32" if _HAS_FP32_PRECISION else backend.allow_tf32)
 
 
 def _convolution_parts(packet: Any, args: Any, outputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -40,7 +40,9 @@ _FLOAT_RESULT = """
 _TO_WIDEST = (
     "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 )
-_RECURRENT = "lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"
+_RECURRENT = """
+    lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data
+    rnn_relu.input rnn_relu.data"""
 
 Cast = Callable[[Any, Any, dict[str, Any]], tuple[Any, dict[str, Any]]]
 

@@ -1,7 +1,6 @@
 """Starts the probe, once the program has imported PyTorch."""
 
 import atexit
-import multiprocessing.connection
 import os
 import threading
 from typing import Any
@@ -9,12 +8,14 @@ from typing import Any
 import torch
 
 from .hooks import around
-from .reporting import refuse
+from .protocol import STARTED_FILE
+from .reporting import orders, refuse
 
-_OLDEST_TORCH = "2.9"
+_OLDEST_TORCH = "2.6"
 
 
 def launch() -> None:
+    orders().file(STARTED_FILE).touch()
     if torch.__version__ < _OLDEST_TORCH:
         refuse(f"its PyTorch is {torch.__version__}, and a dry run needs {_OLDEST_TORCH} or later")
     # The compiler's modules take stock of the hardware as they load, so they go before the stubs.
@@ -66,7 +67,5 @@ def launch() -> None:
         progress.program_ended()
         leave(status)
 
-    # The isolation allows no unix sockets, but has a loopback of its own.
-    vars(multiprocessing.connection)["default_family"] = "AF_INET"
     atexit.register(progress.program_ended)
     enter_thread()

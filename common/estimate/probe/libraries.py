@@ -1,6 +1,7 @@
 """What PyTorch and its neighbours need in order to run without data, and what cannot be run so."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,10 +35,12 @@ _UNFOLLOWED = [
 def install(progress: Progress, placement: Placement) -> None:
     _adapt_torch(placement)
     for module_name, owner, method, reason in _UNFOLLOWED:
-        after_import(module_name, _forbid(owner, method, reason))
+        _patch(module_name, _forbid, owner, method, reason)
     torch.distributed.init_process_group = _refusing(_DISTRIBUTED)
-    after_import("transformers.trainer_callback", lambda module: _steer_trainer(module, progress))
-    after_import("kernels", lambda module: _keep_plain_layers(module, progress))
+    _patch("kernels", _keep_plain_layers, progress)
+    _patch("transformers.trainer_callback", _steer_trainer, progress)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        _patch(f"{package}.loops.training_epoch_loop", _steer_lightning, progress)
 
     @around(torch, "compile")
     def _(_compile: Any, target: Any = None, *, disable: bool = False, **_options: Any) -> Any:
@@ -52,12 +55,21 @@ def install(progress: Progress, placement: Placement) -> None:
         return stand_in if target is None else stand_in(target)
 
 
+def _patch(module_name: str, patch: Callable[..., None], *arguments: Any) -> None:
+    def apply(module: Any) -> None:
+        # A release that lacks the name must still import. So must another package of that name.
+        with suppress(AttributeError):
+            patch(module, *arguments)
+
+    after_import(module_name, apply)
+
+
 def _refusing(reason: str) -> Callable[..., Any]:
     return lambda *_, **__: refuse(reason)
 
 
-def _forbid(owner: str, method: str, reason: str) -> Callable[[Any], None]:
-    return lambda module: setattr(getattr(module, owner), method, _refusing(reason))
+def _forbid(module: Any, owner: str, method: str, reason: str) -> None:
+    setattr(getattr(module, owner), method, _refusing(reason))
 
 
 def _adapt_torch(placement: Placement) -> None:
@@ -81,7 +93,10 @@ def _adapt_torch(placement: Placement) -> None:
         args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cuda, (args, kwargs))
         return wrapper.module(*args, **kwargs)
 
-    # Checkpointing notes a tensor's device inside an operator and checks it outside, where it differs.
+    # Invented values are no valid probabilities.
+    torch.distributions.Distribution.set_default_validate_args(False)
+
+    # Checkpointing notes a device inside an operator and checks it outside, where it differs.
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda t: (t.shape, t.dtype)
 
     # Inference mode skips the layer of the dispatcher that splits operators into kernels. Turning
@@ -113,3 +128,13 @@ def _steer_trainer(callbacks: Any, progress: Progress) -> None:
             control.should_evaluate |= evaluates and not progress.has_evaluated
             progress.has_evaluated |= not evaluates
         return control
+
+
+def _steer_lightning(loops: Any, progress: Progress) -> None:
+    """Lightning validates after an epoch's last batch, which a shortened epoch never reaches."""
+
+    @around(loops._TrainingEpochLoop, "_should_check_val_fx")
+    def _(decide: Any, loop: Any, *args: Any, **kwargs: Any) -> bool:
+        progress.has_evaluated |= not loop.trainer.enable_validation
+        is_due = progress.was_shortened and not progress.has_evaluated
+        return bool(is_due or decide(loop, *args, **kwargs))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind
 
+from .batch_order import unlucky_ratio
 from .hooks import around
 from .progress import Progress
 from .protocol import MIN_STEPS, Gap
@@ -29,6 +30,7 @@ _SHARE_OF_TIME_LIMIT = 0.05
 # So many batches of one size, drawn from all over the data, are taken to mean a fixed shape.
 _ENOUGH_ALIKE = 32
 _NEGLIGIBLE_GROWTH = 0.01
+_WEIGHT_OF_WAITING = 0.25
 
 
 class Sighting(NamedTuple):
@@ -61,75 +63,110 @@ def install(progress: Progress) -> None:
 
 class _Pass:
     def __init__(self, progress: Progress, loader: Any, iterate: Any) -> None:
+        self._progress = progress
         self._loader = loader
-        self._batches = _shortened(progress, loader, iterate)
+        self._iterate = iterate
+        self._key = id(loader.dataset)
+        self._batches: Iterator[Any] | None = None
 
     def __iter__(self) -> "_Pass":
         return self
 
-    def __next__(self) -> Any:
-        return next(self._batches)
-
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __next__(self) -> Any:
+        progress = self._progress
+        if self._batches is None:
+            self._steps, self._forwards = progress.steps, progress.forwards
+            self._backwards = progress.backwards
+            is_covered = progress.loader_gaps.get(self._key, Gap.UNREAD_LOADER) is None
+            self._batches = self._again() if is_covered else self._first()
+        progress.trained_from_loader |= self._trains
+        return next(self._batches)
 
-def _shortened(progress: Progress, loader: Any, iterate: Any) -> Iterator[Any]:
-    key = id(loader.dataset)
-    steps, forwards, backwards = progress.steps, progress.forwards, progress.backwards
-    kernels, started_at = len(progress.ledger.kernels), time.monotonic()
+    @property
+    def _trains(self) -> bool:
+        return self._progress.backwards > self._backwards
 
-    def beats() -> int:
-        is_training = progress.backwards > backwards
-        return progress.steps - steps if is_training else progress.forwards - forwards
+    @property
+    def _beats(self) -> int:
+        progress = self._progress
+        return progress.steps - self._steps if self._trains else progress.forwards - self._forwards
 
-    if progress.loader_gaps.get(key, Gap.UNREAD_LOADER) is None:
-        for batch in iterate(loader):
-            if beats() and progress.was_shortened:
-                return
-            yield batch
-        return
-
-    progress.loader_gaps[key] = Gap.LONGEST_BATCH
-    progress.loader_batch_size = getattr(loader.batch_sampler, "batch_size", None)
-    progress.passes_under_way += 1
-    try:
-        batches, largest, is_covered = iterate(loader), 0, True
-        for batch in batches:
-            largest = max(largest, _size(batch))
-            yield batch
-            is_long = (
-                len(progress.ledger.kernels) - kernels > _CHEAP_KERNELS
-                or time.monotonic() - started_at > _CHEAP_S
-            )
-            wants_more = steps < progress.steps < orders().min_steps
-            if is_long and beats() > MIN_STEPS and not wants_more:
+    def _again(self) -> Iterator[Any]:
+        for batch in self._iterate(self._loader):
+            if self._beats and self._progress.was_shortened:
                 break
-        else:
-            batches = None
-        if batches is not None:
-            records, is_covered = _survey(loader, iterate)
-            was_shortened, progress.was_shortened = progress.was_shortened, True
-            yield from (record.batch for record in records if record.size > largest)
-            if len(records) > 1:  # Only steps of one shape show whether memory grows.
-                yield from [records[-1].batch] * 4
-            if _would_pile_up(progress, loader):
-                progress.loader_gaps[key] = Gap.GROWTH
-                yield from batches
-                progress.was_shortened, is_covered = was_shortened, True
-    finally:
-        progress.passes_under_way -= 1
-    if beats() or is_covered:
-        progress.loader_gaps[key] = None if is_covered else Gap.LONGEST_BATCH
-    progress.trained_from_loader |= progress.steps > steps
-    progress.has_evaluated |= steps > 0 and progress.backwards == backwards and beats() > 0
-    if is_covered:
-        progress.note_news()
+            yield batch
+        self._note_end()
+
+    def _first(self) -> Iterator[Any]:
+        progress = self._progress
+        progress.loader_gaps[self._key] = Gap.LONGEST_BATCH
+        progress.loader_batch_size = getattr(self._loader.batch_sampler, "batch_size", None)
+        kernels, stopwatch = len(progress.ledger.kernels), _Stopwatch()
+        batches, sizes = self._all_batches(), []
+        for batch in batches:
+            sizes.append(_size(batch))
+            yield batch
+            is_dear = len(progress.ledger.kernels) - kernels > _CHEAP_KERNELS
+            is_dear |= stopwatch.spent_s > _CHEAP_S
+            wants_more = self._trains and progress.steps < orders().min_steps
+            is_whole = progress.loader_gaps[self._key] is None
+            if is_dear and self._beats > MIN_STEPS and not wants_more and not is_whole:
+                yield from self._what_matters(batches, sizes)
+                break
+        self._note_end()
+
+    def _all_batches(self) -> Iterator[Any]:
+        """Counts the loader as covered with its last batch, since some loops ask for no more."""
+        progress = self._progress
+        for count, batch in enumerate(self._iterate(self._loader), 1):
+            if count > progress.loader_depths[self._key]:
+                progress.loader_depths[self._key] = count
+                progress.note_news()
+            if count == _length(self._loader):
+                progress.loader_gaps[self._key] = None
+            yield batch
+        progress.loader_gaps[self._key] = None
+
+    def _what_matters(self, rest: Iterator[Any], sizes_so_far: list[int]) -> Iterator[Any]:
+        progress = self._progress
+        records, all_sizes, found_largest = _survey(self._loader, self._iterate)
+        was_shortened, progress.was_shortened = progress.was_shortened, True
+        chosen = [record.batch for record in records if record.size > max(sizes_so_far)]
+        ratio = unlucky_ratio([*sizes_so_far, *map(_size, chosen)], all_sizes)
+        progress.unlucky_order_ratio = max(progress.unlucky_order_ratio, ratio)
+        if len(records) > 1:  # Only steps of one shape show whether memory grows.
+            chosen += [records[-1].batch] * (MIN_STEPS + 1)
+        for batch in chosen:
+            progress.note_news()
+            yield batch
+        piled_bytes = progress.growth_bytes * _length(self._loader)
+        if piled_bytes > _NEGLIGIBLE_GROWTH * progress.ledger.peak_bytes:
+            # Each batch leaves something on the GPU, as Trainer does with predictions.
+            progress.loader_gaps[self._key] = Gap.GROWTH
+            yield from rest
+            progress.was_shortened = was_shortened
+        elif found_largest:
+            progress.loader_gaps[self._key] = None
+
+    def _note_end(self) -> None:
+        if self._steps and self._beats and not self._trains:
+            self._progress.has_evaluated = True
 
 
-def _would_pile_up(progress: Progress, loader: Any) -> bool:
-    """Whether the batches keep something on the GPU, as Trainer keeps predictions."""
-    return progress.growth_bytes * _length(loader) > _NEGLIGIBLE_GROWTH * progress.ledger.peak_bytes
+class _Stopwatch:
+    """Mostly counts CPU time, so that a busy login node reaches the same verdicts."""
+
+    def __init__(self) -> None:
+        self._cpu_s, self._wall_s = time.process_time(), time.monotonic()
+
+    @property
+    def spent_s(self) -> float:
+        waited_s = (time.monotonic() - self._wall_s) * _WEIGHT_OF_WAITING
+        return max(time.process_time() - self._cpu_s, waited_s)
 
 
 def _length(loader: Any) -> int:
@@ -139,29 +176,37 @@ def _length(loader: Any) -> int:
         return _MAX_LISTED_BATCHES
 
 
-def _survey(loader: Any, iterate: Any) -> tuple[list[Sighting], bool]:
-    """The batches that are larger than all before them, and whether the largest is among them."""
-    started_at, budget_s = time.monotonic(), _SHARE_OF_TIME_LIMIT * orders().time_limit_s
+class Survey(NamedTuple):
+    records: list[Sighting]  # The batches that are larger than all before them.
+    sizes: list[int]  # In the loader's order.
+    found_largest: bool
+
+
+def _survey(loader: Any, iterate: Any) -> Survey:
+    stopwatch, budget_s = _Stopwatch(), _SHARE_OF_TIME_LIMIT * orders().time_limit_s
     records: list[Sighting] = []
-    sizes: Counter[int] = Counter()
-    for position, batch in _all_batches(loader, iterate):
-        size = _size(batch)
-        sizes[size] += 1
+    sizes: dict[int, int] = {}
+    counts: Counter[int] = Counter()
+    for position, batch in _in_any_order(loader, iterate):
+        sizes[position] = size = _size(batch)
+        counts[size] += 1
         if not any(r.position < position and r.size >= size for r in records):
             records = [r for r in records if r.position < position or r.size > size]
             records = sorted([*records, Sighting(position, size, batch)])
             if len(records) > _MAX_RECORDS:
                 del records[1 + position % (_MAX_RECORDS - 1)]
-        spent_s, seen = time.monotonic() - started_at, sizes.total()
+        spent_s, seen = stopwatch.spent_s, len(sizes)
         # The last batch of a pass may be short.
-        are_alike = sizes[records[-1].size] >= max(_ENOUGH_ALIKE, seen - 1)
+        found_largest = counts[records[-1].size] >= max(_ENOUGH_ALIKE, seen - 1)
         is_hopeless = spent_s > 1 and spent_s / seen * _length(loader) > budget_s
-        if spent_s > budget_s or seen == _MAX_LISTED_BATCHES or (are_alike and is_hopeless):
-            return records, are_alike
-    return records, bool(records)
+        if spent_s > budget_s or seen == _MAX_LISTED_BATCHES or (found_largest and is_hopeless):
+            break
+    else:
+        found_largest = bool(records)
+    return Survey(records, [sizes[position] for position in sorted(sizes)], found_largest)
 
 
-def _all_batches(loader: Any, iterate: Any) -> Iterator[tuple[int, Any]]:
+def _in_any_order(loader: Any, iterate: Any) -> Iterator[tuple[int, Any]]:
     """In random order where that is possible, because data is often sorted by length."""
     if isinstance(loader.dataset, IterableDataset):
         yield from enumerate(iterate(loader))

@@ -73,9 +73,8 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         device = kwargs.get("device")
-        if device is None and default_device.CURRENT_DEVICE is not None:
-            if function in default_device._device_constructors():
-                device = default_device.CURRENT_DEVICE
+        if device is None and function in default_device._device_constructors():
+            device = default_device.CURRENT_DEVICE  # Its own mode runs only after this one.
         if function in _FROM_DATA and args and isinstance(args[0], (list, tuple)):
             args = (self._numbers(args[0]), *args[1:])
         if device is None:
@@ -165,7 +164,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
             torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
 
     def _contents(self, tensor: Any) -> Any:
-        with torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             return self._operators.read(tensor)
 
     def _describe(self, tensor: Any, **kwargs: Any) -> str:

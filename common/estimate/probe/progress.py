@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
+from .batch_order import unlucky_ratio
 from .hooks import around
 from .ledger import Kernel, Ledger, Place, in_backward, place_of
 from .protocol import MIN_STEPS, Gap, Role
@@ -56,23 +57,28 @@ class Progress:
         self.has_evaluated = False
         self.was_shortened = False
         self.trained_from_loader = False
-        self.passes_under_way = 0
         self.loader_gaps: dict[int, Gap | None] = {}
+        self.loader_depths: Counter[int] = Counter()
         self.loader_batch_size: int | None = None
         self.growth_bytes = 0
+        self.unlucky_order_ratio = 1.0
         self.skipped_hub_kernels = False
         self._values = contents
         self._depth = 0
+        self._stepping: Any = None
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._steps: dict[int, Rhythm] = defaultdict(Rhythm)
         self._forwards: dict[int, Rhythm] = defaultdict(Rhythm)
         self._weight_counts: dict[int, int] = {}
         self._input_shapes: Any = None
         self._first_shapes: dict[tuple[int, bool], Any] = {}
+        self._input_sizes: dict[tuple[int, bool], list[int]] = defaultdict(list)
         self._shapes_vary = False
         self._chose_in_forward = False
         self._chose_between_forwards = False
         self._news_kernels, self._news_at = 0, time.monotonic()
+        self._beats_since_news = 0
+        self._batch_sizes: dict[bool, int | None] = {}  # By whether gradients were on.
         self._notable_peak = 0
         self._allocations_at_fork = 1
 
@@ -110,6 +116,7 @@ class Progress:
         os.register_at_fork(after_in_child=self._forked)
 
     def note_news(self) -> None:
+        self._beats_since_news = 0
         self._news_kernels, self._news_at = len(self.ledger.kernels), time.monotonic()
 
     def note_invented_choice(self) -> None:
@@ -120,6 +127,8 @@ class Progress:
         if in_backward():
             return
         self.backwards += 1
+        if self._stepping is not None:  # The step was given a closure, and only now begins.
+            self._step_started(self._stepping)
         if not self._optimizers:  # The program updates its weights by hand.
             self._beat(self._steps[0])
 
@@ -131,6 +140,7 @@ class Progress:
         self._allocations_at_fork = len(self.ledger.sizes)
 
     def _forward_started(self, module: Any, inputs: list[Any]) -> None:
+        self.ledger.role = Role.ACTIVATIONS
         if not self._weight_counts.get(id(module)):
             weights = [t for t in module.parameters() if place_of(t) is Place.GPU]
             self._weight_counts[id(module)] = sum(weight.numel() for weight in weights)
@@ -139,15 +149,17 @@ class Progress:
             if not weights:
                 return
         self._input_shapes = tuple(tensor.shape for tensor in inputs)
+        self._input_sizes[id(module), module.training].append(sum(t.numel() for t in inputs))
         first = self._first_shapes.setdefault((id(module), module.training), self._input_shapes)
         # A batch that is only shorter, as the last of a pass may be, fits where the first did.
         self._shapes_vary |= any(
             now[1:] != then[1:] or now > then
             for now, then in zip(self._input_shapes, first, strict=False)
         )
-        if self.ledger.batch_size is None and inputs and inputs[0].dim():
+        if inputs and inputs[0].dim():
             from_loader = self.loader_batch_size in inputs[0].shape[:2]
             self.ledger.batch_size = self.loader_batch_size if from_loader else len(inputs[0])
+            self._batch_sizes.setdefault(torch.is_grad_enabled(), self.ledger.batch_size)
         if self.steps and not self.has_evaluated and not module.training:
             # A frozen teacher, or a model that is trained in eval mode, is no evaluation.
             trained = {id(weight) for o in self._optimizers for weight in _weights_of(o)}
@@ -162,7 +174,7 @@ class Progress:
             self._beat(rhythm)
 
     def _step_started(self, optimizer: Any, *_: Any) -> None:
-        self.ledger.role = Role.OPTIMIZER
+        self._stepping, self.ledger.role = optimizer, Role.OPTIMIZER
         with torch._C.DisableTorchFunction():
             for weight in _weights_of(optimizer):
                 self.ledger.label(weight, Role.WEIGHTS)
@@ -170,7 +182,7 @@ class Progress:
                     self.ledger.label(weight.grad, Role.GRADIENTS)
 
     def _step_ended(self, optimizer: Any, *_: Any) -> None:
-        self.ledger.role = Role.ACTIVATIONS
+        self._stepping, self.ledger.role = None, Role.ACTIVATIONS
         if not self.ledger.peak_bytes:
             refuse("it trains without using the GPU")
         self._beat(self._steps[id(optimizer)])
@@ -179,6 +191,7 @@ class Progress:
         ledger = self.ledger
         rhythm.beat(ledger, self._input_shapes)
         self.growth_bytes = rhythm.growth_bytes
+        self._beats_since_news += 1
         if ledger.peak_bytes > self._notable_peak * _NOTABLE_RISE:
             self._notable_peak = ledger.peak_bytes
             self.note_news()
@@ -192,7 +205,7 @@ class Progress:
 
     def _is_quiet(self) -> bool:
         kernels = len(self.ledger.kernels) - self._news_kernels
-        if self.passes_under_way:
+        if self._beats_since_news < MIN_STEPS:
             return False
         if self._gaps(ended=False):
             return kernels > _PATIENCE_WITH_GAPS_KERNELS
@@ -236,6 +249,7 @@ class Progress:
         ledger = self.ledger
         # A shell around the program may hide its exit status.
         error = getattr(sys, "last_value", None)
+        ratios = (unlucky_ratio(sizes, sizes) for sizes in self._input_sizes.values())
         return {
             "failure": f"{type(error).__name__}: {error}" if error else None,
             "torch_version": torch.__version__,
@@ -245,10 +259,11 @@ class Progress:
             "events": list(ledger.events),
             "step": list(Counter(self._typical_step()).items()),
             "steps": self.steps or self.forwards,
-            "batch_size": ledger.batch_size,
+            "batch_size": self._batch_sizes.get(True, self._batch_sizes.get(False)),
             "ended": ended,
             "was_shortened": self.was_shortened,
             "shapes_vary": self._shapes_vary,
+            "unlucky_order_ratio": max([self.unlucky_order_ratio, *ratios]),
             "invented_values": self._values.invented_count > 0,
             "tunes_convolutions": torch.backends.cudnn.benchmark,
             "skipped_hub_kernels": self.skipped_hub_kernels,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 ORDERS_VARIABLE = "GPUTRIM_DRY_RUN"
 REPORT_SUFFIX = ".report"
+STARTED_FILE = "started"
 STOP_FILE = "stop"
 MIN_STEPS = 3
 # Among a report's events, +n makes allocation n, -n frees it, and this one is empty_cache().
