@@ -38,12 +38,11 @@ class Precedents:
 
     def count_before(self, at: float) -> int:
         """What `count` was at that time."""
-        return bisect_left(
-            range(self.count),
-            at,
-            self._oldest,
-            key=lambda number: self._ended_at.item(number % self._capacity),
-        )
+        split = self.count % self._capacity
+        newer, older = self._ended_at[:split], self._ended_at[split:]
+        if self.count < self._capacity or (split and newer[0] < at):
+            return self.count - split + int(newer.searchsorted(at))
+        return self._oldest + int(older.searchsorted(at))
 
     def latest(self, group: Hashable, most: int, count: int) -> "array[int]":
         """The numbers of the group's last rows among the first `count`, oldest first."""

@@ -61,7 +61,7 @@ _SITUATIONS = 6
 _PRIOR_STRENGTH = (50.0, *[300.0] * (_SITUATIONS - 1))
 _BATCH = 32
 _MEMORY = 20_000  # lessons; older ones fade, so that the weights follow drift
-_STUDY_EVERY = 5  # once there have been that many
+_STUDY_EVERY = 10  # once there have been that many
 _CAUTION_STEP = 0.03
 
 

@@ -16,16 +16,17 @@ _MAX_LOG_REACH = math.log(4)  # over the highest value seen; more would only loo
 class Tally:
     """Values are replaced, never changed in place, so another thread may read at any time."""
 
-    __slots__ = ("exact", "seen")
+    __slots__ = ("_safe", "exact", "seen")
 
     def __init__(self) -> None:
         self.exact: tuple[float, ...] = ()  # from runs that showed their whole need
         self.seen: tuple[float, ...] = ()  # those, and lower bounds from all other runs
+        self._safe: tuple[object, float] = None, 0.0  # the last answer, and what was seen by then
 
     def add(self, value: float, *, exact: bool) -> None:
-        self.seen = (*self.seen[1 - WINDOW :], value)
         if exact:
             self.exact = (*self.exact[1 - WINDOW :], value)
+        self.seen = (*self.seen[1 - WINDOW :], value)
 
     @property
     def values(self) -> tuple[float, ...]:
@@ -51,9 +52,13 @@ class Tally:
         Peaks of 6.0, 6.1 and 6.2 GiB give 7.0; of 4, 6 and 8 GiB, 32; forty runs within 2% of
         6 GiB, 6.2.
         """
-        highest = self.highest
-        limit = _prediction_limit([math.log1p(value) for value in self.values], _T_99)
-        return max(highest, math.expm1(min(limit, math.log1p(highest) + _MAX_LOG_REACH)))
+        seen, (answered_for, ceiling) = self.seen, self._safe
+        if seen is not answered_for:
+            highest = self.highest
+            limit = _prediction_limit(list(map(math.log1p, self.values)), _T_99)
+            ceiling = max(highest, math.expm1(min(limit, math.log1p(highest) + _MAX_LOG_REACH)))
+            self._safe = seen, ceiling
+        return ceiling
 
 
 def _prediction_limit(values: Sequence[float], t_by_runs: Sequence[float]) -> float:

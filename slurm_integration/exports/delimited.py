@@ -14,6 +14,7 @@ from gputrim.slurm_integration.exports import columns
 from gputrim.slurm_integration.exports.cells import PLACE, Cells, frame_of, tidy, used_positions
 
 _TEXT = pl.col("text")
+_DEFAULT_WIDTH = 10  # a table that was turned into this form keeps headings such as "TimelimitR"
 _UNIT_SEPARATOR = "\x1f"
 _TRES_ITEM = re.compile(r"([a-z][\w/:.\-]*)=\S*")
 _MOST_LINES_IN_A_ROW = 500
@@ -25,7 +26,8 @@ def read_delimited(header_line: str, delimiter: str, batches: list[pl.DataFrame]
         # A spreadsheet cut each line at its commas, and saved them padded to the longest.
         header_line = header_line.rstrip(",")
         batches[:] = [lines.with_columns(_TEXT.str.strip_chars_end(",")) for lines in batches]
-    header = [columns.canonical(name.strip(' "')) for name in header_line.split(delimiter)]
+    headings = [heading.strip(' "') for heading in header_line.split(delimiter)]
+    header = [columns.canonical(name, cut=len(name) == _DEFAULT_WIDTH) for name in headings]
     without_header = pl.when(header_line != _TEXT).then(_TEXT).otherwise(pl.lit(""))
     batches[:] = [lines.with_columns(without_header) for lines in batches]
     if unquoted := _unquoted(pl.concat(batches), delimiter, len(header)):

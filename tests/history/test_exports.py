@@ -58,6 +58,12 @@ FORMS = {
     "windows": lambda rows: "\ufeff" + parsable(rows).replace("\n", "\r\n"),
     "title and blank lines": lambda rows: f"$ sacct -P -o JobID,User,Start\n\n{parsable(rows)}\n\n",
     "lower case": lambda rows: parsable([{k.lower(): v for k, v in r.items()} for r in rows]),
+    "cut and spaced headings": lambda rows: (
+        parsable(rows)
+        .replace("JobID", "Job ID")
+        .replace("Timelimit|", "TimelimitR|")
+        .replace("1-00:00:00", "1440")
+    ),
     "reversed columns": lambda rows: "".join("|".join(line[::-1]) + "\n" for line in grid(rows)),
     "sorted otherwise": lambda rows: parsable([rows[0], *rows[:0:-1]]),
     "csv": spreadsheet,

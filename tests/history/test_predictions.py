@@ -6,6 +6,7 @@ import pytest
 from gputrim.common.config.predict import PredictSettings
 from gputrim.common.decide.time_limit import time_limit_notice
 from gputrim.common.predict.history import History
+from gputrim.common.predict.precedents import Precedents
 from gputrim.common.records.forecasts import Basis, Forecast
 from gputrim.common.records.jobs import Resources, State, Workload
 from gputrim.common.records.runs import Origin, Run
@@ -141,6 +142,17 @@ def test_only_so_much_is_remembered():
         site.ran(user=str(number), workload=Workload(str(number), str(number)))
     assert site.forecast() == Forecast()
     assert site.forecast(user="49", workload=Workload("49", "49")).runtime_s.point == 600
+
+
+@pytest.mark.parametrize("count", [3, 4, 6, 8])
+def test_precedents_know_what_had_ended_by_any_time(count):
+    precedents = Precedents(width=1, capacity=4)
+    for number in range(count):
+        precedents.add([number], ended_at=10 * number, groups=["all"])
+    kept = range(max(count - 4, 0), count)
+    for at in range(0, 10 * count, 5):
+        known = precedents.latest("all", 9, precedents.count_before(at))
+        assert list(known) == [number for number in kept if 10 * number < at]
 
 
 def test_runtime_picks_a_hump_and_its_bound_covers_95_percent():
