@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import io
 import sys
 from collections.abc import Mapping
 
@@ -76,6 +77,8 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 def main() -> None:
     atexit.register(gc.freeze)  # collecting garbage on the way out takes a fifth of a short command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the locale
     try:
         build_app(sys.argv[1:])(prog_name="gputrim")
     except GputrimError as error:
