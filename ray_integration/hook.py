@@ -21,6 +21,7 @@ def install() -> None:
         return
     private.add_job_metadata(metadata_from_environment)
     private.wrap_submissions(_rightsizing)
+    private.before_disconnecting(_settle)
     private.wrap(ray, "cancel", _cancelling)
 
 
@@ -54,12 +55,16 @@ def _rightsizing(stock: Any) -> Any:
 def _cancelling(stock: Any) -> Any:
     def cancel(ray_waitable: Any, *, force: bool = False, recursive: bool = True) -> Any:
         # Ray cannot force an actor call, which is what a trimmed task is to its caller.
-        ours = force and _submitter_for.cache_info().currsize and _submitter()
-        if ours and ours.supervision.kill(ray_waitable):
+        if force and (ours := _submitter_in_use()) and ours.supervision.kill(ray_waitable):
             force = False
         return stock(ray_waitable, force=force, recursive=recursive)
 
     return cancel
+
+
+def _settle() -> None:
+    if ours := _submitter_in_use():
+        ours.supervision.settle()
 
 
 def _trial_sized(trial: Any) -> None:
@@ -78,6 +83,10 @@ def _trial_failed(trial: Any) -> bool:
 
 def _wants_gpu(trial: Any) -> bool:
     return "GPU" in trial.placement_group_factory.required_resources
+
+
+def _submitter_in_use() -> Any:
+    return _submitter_for.cache_info().currsize and _submitter()
 
 
 def _submitter() -> Any:

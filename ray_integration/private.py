@@ -3,6 +3,7 @@
 Each worker imports this module, so what it does not always need is imported on use.
 """
 
+import copy
 import functools
 import json
 import pickle
@@ -218,10 +219,13 @@ def _task(event: Any) -> WorkRow:
     from ray.core.generated.common_pb2 import ErrorType
 
     info, updates, at = event.task_info, event.state_updates, _times(event)
-    if "FAILED" in at:
-        stage = _TASK_FAILURES.get(ErrorType.Name(updates.error_info.error_type), Stage.LOST)
-    elif "FINISHED" in at:
+    # If a worker or a job ends before the owner has reported, the head notes a failure meanwhile.
+    if "FINISHED" in at:
         stage = Stage.FINISHED
+    elif "FAILED" in at:
+        stage = _TASK_FAILURES.get(ErrorType.Name(updates.error_info.error_type), Stage.LOST)
+        if "Marking all non-terminal tasks" in updates.error_info.error_message:
+            stage = Stage.LOST
     elif "SUBMITTED_TO_WORKER" in at:
         stage = Stage.RUNNING
     else:
@@ -235,7 +239,7 @@ def _task(event: Any) -> WorkRow:
         stage=stage,
         submitted_at=min(at.values(), default=None),
         started_at=at.get("SUBMITTED_TO_WORKER"),
-        ended_at=at.get("FAILED") or at.get("FINISHED"),
+        ended_at=at.get("FINISHED") or at.get("FAILED"),
         node_id=_id(updates.node_id),
         worker_id=_id(updates.worker_id),
         group_id=_id(info.placement_group_id),
@@ -307,6 +311,20 @@ def add_job_metadata(defaults: Callable[[], Mapping[str, str]]) -> None:
         return connect
 
     wrap(ray._private.worker, "connect", connecting)
+
+
+def before_disconnecting(action: Callable[[], None]) -> None:
+    """Runs as a driver leaves, whether by `ray.shutdown()` or by exiting."""
+
+    def disconnecting(stock: Any) -> Any:
+        def disconnect(*args: Any, **kwargs: Any) -> Any:
+            if ray._private.worker.global_worker.connected and is_driver():
+                action()
+            return stock(*args, **kwargs)
+
+        return disconnect
+
+    wrap(ray._private.worker, "disconnect", disconnecting)
 
 
 def session() -> object | None:
@@ -447,7 +465,7 @@ def scale_down(replica_class: str, replicas: int) -> None:
         deployment, replica_set = key.name, replica_sets[key]
         state = controller.application_state_manager._application_states[key.app_name]
         info = state._target_state.deployment_infos[deployment]
-        config = info.deployment_config.model_copy(deep=True)
+        config = copy.deepcopy(info.deployment_config)
         # With so low a target, one request brings a fixed deployment back to its full count.
         scaling = config.autoscaling_config or AutoscalingConfig(
             max_replicas=config.num_replicas,

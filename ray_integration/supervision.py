@@ -16,6 +16,7 @@ from gputrim.ray_integration.supervisor import Task, start_supervisor
 
 # A worker that owns an actor can neither exit nor let its node stop, so it soon lets go.
 _WORKER_KEEPS_SUPERVISOR_S = 5
+_SETTLE_TIMEOUT_S = 2
 _LONGEST_INLINE_FUNCTION = 16_384
 
 
@@ -50,6 +51,11 @@ class Supervision:
             supervisor.kill.remote(private.id_of(reference))
         return True
 
+    def settle(self) -> None:
+        """The supervisor dies with its driver, so it gets a moment to report its last tasks."""
+        if settled := self._let_go():
+            ray.wait([settled], timeout=_SETTLE_TIMEOUT_S)
+
     def _function(self, target: Any) -> Any:
         if (pickled := self._pickled.get(target)) is None:
             pickled = private.pickled_function(target)
@@ -64,7 +70,10 @@ class Supervision:
                 supervisor = self._supervisor = start_supervisor()
                 self._supervisor_ids.add(private.id_of(supervisor))
                 if not private.is_driver():
-                    # Ray ends it once its calls have returned.
-                    let_go = (self, "_supervisor", None)
-                    threading.Timer(_WORKER_KEEPS_SUPERVISOR_S, setattr, let_go).start()
+                    threading.Timer(_WORKER_KEEPS_SUPERVISOR_S, self._let_go).start()
         return supervisor
+
+    def _let_go(self) -> Any:
+        """Ray ends the supervisor once its calls, this last one included, have returned."""
+        supervisor, self._supervisor = self._supervisor, None
+        return supervisor and supervisor.settle.remote()

@@ -25,6 +25,7 @@ from gputrim.ray_integration.options import granted_options
 from gputrim.ray_integration.parcel import Parcel
 
 _GATHER_S = 0.02  # a burst is judged and placed as a whole
+_REPORTS_EVERY_S = 1.1  # Ray's own report of the tasks that a process owns
 _WAIT_FOR_TYPE_S = 600  # long enough for a cloud to start a node
 
 
@@ -48,6 +49,7 @@ class Supervisor:
         self._attempt = ray.remote(max_calls=1)(attempt)
         self._asking: list[tuple[Request, asyncio.Future[Grant]]] = []
         self._running: dict[str, Any] = {}  # by the id of the call to `run`
+        self._ended_s = 0.0
         self._answerer: asyncio.Task[None] | None = None
 
     async def run(self, packed: list[Any]) -> Any:
@@ -66,6 +68,12 @@ class Supervisor:
     async def kill(self, call_id: str) -> None:
         if running := self._running.get(call_id):
             ray.cancel(running, force=True)
+
+    async def settle(self) -> None:
+        """Returns once it has nothing to do, and Ray and the service have heard of all it did."""
+        await asyncio.to_thread(link().flush)
+        while self._running or self._asking or time.monotonic() < self._ended_s + _REPORTS_EVERY_S:
+            await asyncio.sleep(0.1)
 
     async def _try_then_rerun(self, task: Task, call: _Call, grant: Grant) -> list[Parcel]:
         def submit(options: Mapping[str, Any], share_mib: int | None, *, is_rerun: bool) -> Any:
@@ -111,6 +119,7 @@ class Supervisor:
         return result.result()
 
     def _forget(self, call_id: str, running: Any, result: asyncio.Future[list[Parcel]]) -> None:
+        self._ended_s = time.monotonic()
         result.exception()  # read, so that asyncio does not log it
         if self._running.get(call_id) is running:
             del self._running[call_id]
