@@ -38,8 +38,8 @@ class JobSelection(Section):
 class IdleSettings(PolicySection):
     """When idle GPUs are taken back. A job is silent while its GPUs, CPUs and I/O all are."""
 
-    never_used_after_s: Seconds = Field(default=15 * 60, gt=0)
-    """Warn a job that never touched its GPUs after this much silence."""
+    never_used_after_s: Seconds = Field(default=10 * 60, gt=0)
+    """Warn a job that never touched its GPUs, and so has little to lose, after this much silence."""
     abandoned_after_s: Seconds = Field(default=30 * 60, gt=0)
     """Warn any other job after this much silence. Also the time after which a job is reported
     as hung, or one of its GPUs as unused."""
@@ -70,7 +70,7 @@ class IdleSettings(PolicySection):
     mass_idle_jobs: int = Field(default=5, ge=2)
     """Stop warning and releasing when at least this many jobs, and `mass_idle_share` of the
     measured ones, stop using their GPUs within `mass_idle_window_s`. An array counts once."""
-    mass_idle_share: Share = 0.2
+    mass_idle_share: Share = 0.25
     """See `mass_idle_jobs`."""
     mass_idle_window_s: Seconds = 10 * 60
     """See `mass_idle_jobs`."""

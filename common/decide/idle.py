@@ -61,13 +61,13 @@ class Case:
 class IdleState:
     cases: Mapping[RunKey, Case] = field(default_factory=dict)
     releases: tuple[tuple[float, Mode], ...] = ()  # in the last hour
+    halted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Review:
     decisions: list[Decision]
     state: IdleState
-    halted: bool
     idle_gpus: dict[RunKey, float]  # what fair share should charge as idle
 
 
@@ -81,11 +81,11 @@ def review_idle(
     return _Pass(snapshot, assessments, keeps, state, config).run()
 
 
-def is_mass_idle(
+def _is_mass_idle(
     running: Sequence[Job], assessments: Mapping[RunKey, Assessment], settings: IdleSettings
 ) -> bool:
     """Many jobs that fall silent together point to a dead counter or file system, not to them."""
-    measured = set()
+    measured, working = set(), set()
     fell_silent: dict[str, float] = {}
     # With dead GPU counters most hosts work on, and only a few light jobs look silent.
     gpus_stopped: dict[str, float] = {}
@@ -95,18 +95,22 @@ def is_mass_idle(
             continue
         family = job.array_id or job.id
         measured.add(family)
-        if seen.silent_s >= settings.never_used_after_s / 3:
+        if not seen.rested_s:
+            working.add(family)
+        if seen.silent_s >= settings.never_used_after_s / 2:
             fell_silent[family] = seen.sign_at or job.started_at or 0.0
         if seen.worked_at and seen.rested_s >= settings.never_used_after_s:
             gpus_stopped[family] = seen.worked_at
     many = max(settings.mass_idle_jobs, settings.mass_idle_share * len(measured))
-    return any(
-        _most_within(sorted(times.values()), settings.mass_idle_window_s) >= many
-        for times in (fell_silent, gpus_stopped)
-    )
+    window_s = settings.mass_idle_window_s
+    if _most_within(fell_silent.values(), window_s) >= many:
+        return True
+    # CPU stages coincide by chance, so these must also outnumber the jobs whose GPUs still work.
+    return _most_within(gpus_stopped.values(), window_s) >= max(many, len(working))
 
 
-def _most_within(times: list[float], window_s: float) -> int:
+def _most_within(moments: Iterable[float], window_s: float) -> int:
+    times = sorted(moments)
     return max((bisect_right(times, at + window_s) - n for n, at in enumerate(times)), default=0)
 
 
@@ -127,7 +131,11 @@ class _Pass:
         self.releases = [(at, mode) for at, mode in state.releases if self.now - at < _HOUR_S]
         self.decisions: list[Decision] = []
         self.idle_gpus: dict[RunKey, float] = {}
-        self.halted = is_mass_idle(snapshot.running, assessments, self.settings)
+        # An outage outlasts the jobs that it hit, so a halt holds until some GPU is seen to work.
+        self.halted = _is_mass_idle(snapshot.running, assessments, self.settings) or (
+            state.halted
+            and not any(Activity.WORKING in a.gpus.values() for a in assessments.values())
+        )
         self.stirring = {
             job.array_id
             for job in snapshot.running
@@ -143,8 +151,8 @@ class _Pass:
             # A rehearsal must neither use up the cap nor stand in for a real release.
             for mode in (Mode.ENFORCE, Mode.ADVISE):
                 self._release_what_helps(mode)
-        state = IdleState(self.cases, tuple(self.releases))
-        return Review(self.decisions, state, self.halted, self.idle_gpus)
+        state = IdleState(self.cases, tuple(self.releases), self.halted)
+        return Review(self.decisions, state, self.idle_gpus)
 
     def _is_silent(self, job: Job) -> bool:
         seen = self.assessments.get(job.key)

@@ -37,7 +37,7 @@ def played(phases, *jobs, **options):
 
 
 SCENARIOS = {
-    "never used": ([(60, UNTOUCHED)], [(15, "warn"), (30, "release")]),
+    "never used": ([(60, UNTOUCHED)], [(10, "warn"), (25, "release")]),
     "loaded and never run": ([(60, SILENT)], [(30, "warn"), (45, "release")]),
     "used once, then abandoned": ([(5, WORK), (360, SILENT)], [(35, "warn"), (50, "release")]),
     "a slow start": ([(45, LOADING), (60, WORK)], []),
@@ -61,7 +61,7 @@ SCENARIOS = {
     ),
     "samples stop": (
         [(20, UNTOUCHED), (60, NO_SAMPLE), (60, UNTOUCHED)],
-        [(15, "warn"), (23, "withdraw"), (110, "warn"), (125, "release")],
+        [(10, "warn"), (23, "withdraw"), (110, "warn"), (125, "release")],
     ),
     "half of the samples are missing": ([(1, SILENT), (1, NO_SAMPLE)] * 100, []),
 }
@@ -221,8 +221,15 @@ def test_releases_are_capped_for_each_hour():
 def test_nothing_happens_while_many_jobs_stop_together(others):
     cluster = Idling(*(running(str(id)) for id in range(10))).run(10, WORK)
     assert cluster.run(300, others, j0=SILENT).steps == []
-    assert cluster.review.halted
+    assert cluster.state.halted
     assert cluster.run(20, WORK, j0=SILENT).released == ["0"]
+
+
+def test_a_halt_outlasts_the_jobs_that_caused_it():
+    cluster = Idling(*(running(str(id)) for id in range(10))).run(10, WORK).run(20)
+    cluster.jobs = cluster.jobs[:2]
+    assert cluster.run(120).steps == []
+    assert cluster.run(20, j1=WORK).released == ["0"]
 
 
 def test_one_array_that_falls_idle_is_no_outage():
@@ -244,7 +251,7 @@ def test_a_release_follows_unbroken_measured_silence_and_a_standing_warning(phas
             assert earlier == "warn"
             assert minute - warned_at >= 15
             signs = [
-                doing for doing in minutes[minute - 30 : minute] if doing not in (SILENT, UNTOUCHED)
+                doing for doing in minutes[minute - 25 : minute] if doing not in (SILENT, UNTOUCHED)
             ]
-            assert minute >= 30
+            assert minute >= 25
             assert signs in ([], [NO_SAMPLE], [NO_SAMPLE] * 2)  # lone lost samples

@@ -79,7 +79,7 @@ def test_the_idle_clock_and_the_warning_survive_restarts(site):
     for _ in range(3):
         site.restart()
         steps = site.run(10)
-    assert steps == [(15, Action.WARN), (30, Action.RELEASE)]
+    assert steps == [(10, Action.WARN), (25, Action.RELEASE)]
 
 
 def test_time_that_nobody_measured_voids_the_warning(site):

@@ -31,6 +31,7 @@ class _Saved:
     watches: tuple[tuple[RunKey, Watch], ...] = ()
     cases: tuple[tuple[RunKey, Case], ...] = ()
     releases: tuple[tuple[float, Mode], ...] = ()
+    halted: bool = False
 
 
 class IdleRelease(Feature):
@@ -42,10 +43,9 @@ class IdleRelease(Feature):
         self._stored = service.store.get_state(_STATE) or encode(_Saved())
         saved = decode(_Saved, self._stored)
         self._watches = dict(saved.watches)
-        self._state = IdleState(dict(saved.cases), saved.releases)
+        self._state = IdleState(dict(saved.cases), saved.releases, saved.halted)
         self._unconfirmed: dict[RunKey, Case] = {}
         self._may_be_vacant: set[RunKey] = set()
-        self._was_halted = False
         self._halted = Gauge(
             "gputrim_idle_release_halted",
             "1 while so many jobs fell silent together that none is warned or released.",
@@ -63,10 +63,9 @@ class IdleRelease(Feature):
         keeps = self.service.feature(Keeps).current()
         review = review_idle(snapshot, self.assessments, keeps, self._state, self.service.config)
         self.idle_gpus = review.idle_gpus
-        self._halted.set(review.halted)
-        if review.halted and not self._was_halted:
+        self._halted.set(review.state.halted)
+        if review.state.halted and not self._state.halted:
             log.warning("many jobs fell silent together: idle release waits until that has passed")
-        self._was_halted = review.halted
 
         # A warning or a signal counts only once it is known to have gone out.
         cases = dict(review.state.cases)
@@ -77,7 +76,7 @@ class IdleRelease(Feature):
         for key, case in self._unconfirmed.items():
             warned = case.warned if case.warned and case.warned.signalled_at else None
             cases[key] = replace(case, warned=warned and replace(warned, signalled_at=None))
-        self._commit(IdleState(cases, review.state.releases))
+        self._commit(replace(review.state, cases=cases))
         return review.decisions
 
     def decided(self, entries: Sequence[JournalEntry]) -> None:
@@ -128,7 +127,7 @@ class IdleRelease(Feature):
             for key, seen in self.assessments.items()
             if seen.unused or seen.silent_s or key in state.cases
         )
-        record = encode(_Saved(watches, tuple(state.cases.items()), state.releases))
+        record = encode(_Saved(watches, tuple(state.cases.items()), state.releases, state.halted))
         if record != self._stored:
             self.service.store.put_state(_STATE, record)
         self._state, self._stored = state, record
