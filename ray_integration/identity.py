@@ -15,7 +15,7 @@ from functools import lru_cache
 from numbers import Real
 from pathlib import PurePath
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -90,10 +90,10 @@ def digest(description: object) -> str:
 def describe(value: Any, name: str = "", depth: int = 0) -> Hashable:
     """A value's part in the identity. Its repr is the same in every process."""
     kind = type(value)
-    if kind in _NUMBERS:
-        return None if _ignored(name, True) else value
-    if kind is bool or value is None:
-        return value
+    if kind in _NUMBERS and _ignored(name, True):
+        return None
+    if kind in (*_NUMBERS, bool) or value is None:
+        return cast(Hashable, value)
     if _ignored(name, False) or kind is ray.ObjectRef:
         return None
     if kind is str or isinstance(value, PurePath | str):
@@ -111,8 +111,10 @@ def _describe_object(value: Any, name: str, depth: int) -> Hashable:
     kind = type(value).__name__
     if isinstance(value, ray.actor.ActorHandle):
         return kind
-    if isinstance(value, enum.Enum) or inspect.isclass(value) or inspect.isroutine(value):
-        return kind, getattr(value, "_name_", None) or value.__name__
+    if isinstance(value, enum.Enum):
+        return kind, value.name
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return kind, value.__name__
     if isinstance(value, list | tuple | set | frozenset | range) and len(value) > _LONGEST_LIST:
         return kind, len(value)
     if isinstance(value, Mapping):
@@ -170,7 +172,7 @@ def _code_parts(code: Any, module: str, seen: set[int]) -> Iterator[object]:
 
 def _is_setting(value: object) -> bool:
     """Not a module, a logger or a connection, whose insides differ from run to run."""
-    plain = int | float | str | PurePath | list | tuple | Mapping | enum.Enum
+    plain = (int, float, str, PurePath, list, tuple, Mapping, enum.Enum)
     return isinstance(value, plain) or type(value).__name__.endswith(
         ("Namespace", "Config", "Arguments", "Args", "Settings")
     )

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gputrim.common.config.rightsize import RightsizeSettings
 from gputrim.common.decide.demand import Demand, Host
@@ -44,7 +44,7 @@ class Placer:
         for job in snapshot.running:
             cards = [slot.gpu_index for slot in job.slots]
             if cards and min(cards) >= 0 and job.slots[0].node in names:
-                held = Demand(gpus=job.held.gpus, **_beside_the_gpu(job.held))
+                held = replace(_beside_the_gpu(job.held), gpus=job.held.gpus)
                 self._packer.occupy(held, job.slots[0].node, cards, ends_at=ends_at.get(job.id))
 
     def place(
@@ -63,10 +63,10 @@ class Placer:
         fitting = {kind: fraction for kind, fraction in fractions.items() if fraction <= 1}
         if not fitting:
             return None
-        demand = Demand(
+        demand = replace(
+            _beside_the_gpu(job.requested),
             gpu_memory_mib=math.ceil(need.memory_mib),
-            busy=min(fitting.values()),
-            **_beside_the_gpu(job.requested),
+            busy=min(fitting.values()),  # what the largest card gives it covers its busy time
         )
         among = [node.name for node in self._nodes if node.gpu_type in fitting]
         node = None
@@ -74,7 +74,10 @@ class Placer:
             node = next(node for node in self._nodes if node.name == placement.host)
         kind = node.gpu_type if node else self._queue_for(fitting)
         return Place(
-            fitting[kind], cards[kind], kind if len(cards) > 1 else None, node and node.name
+            fitting[kind],
+            cards[kind],
+            kind if len(cards) > 1 else None,
+            node.name if node else None,
         )
 
     def _queue_for(self, fractions: Mapping[str | None, float]) -> str | None:
@@ -103,5 +106,5 @@ class Placer:
         )
 
 
-def _beside_the_gpu(resources: Resources) -> dict[str, float]:
-    return {"cpus": resources.cpus or 0, "host_memory_mib": resources.host_memory_mib or 0}
+def _beside_the_gpu(resources: Resources) -> Demand:
+    return Demand(cpus=resources.cpus or 0, host_memory_mib=resources.host_memory_mib or 0)

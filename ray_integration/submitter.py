@@ -4,7 +4,7 @@ Ray submits a task in about 50 microseconds, so a repeated call may cost only a 
 """
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -88,13 +88,11 @@ class Submitter:
     def _actor(self, call: Call) -> tuple[Send, Options]:
         stock, target, args, kwargs, options = call
         if (trial_id := private.trial_id_of(kwargs)) in self.trials:
-            started = partial(self.trials.started, trial_id)
+            started: Callable[[str], None] = partial(self.trials.started, trial_id)
         elif (request := requests.for_actor(target, args, kwargs, options, self._owner)).may_change:
             [grant] = self._link.grants([request])
             options = granted_options(options, grant)
-
-            def started(actor_id: str) -> None:
-                self._link.started.append(Started(grant.ticket, actor_id))
+            started = partial(self._started, grant.ticket)
         else:
             known = Known(request, request.arguments)
             self._link.trimmed_gpus(known)  # for the advice that it prints
@@ -106,6 +104,9 @@ class Submitter:
             return handle
 
         return send, options
+
+    def _started(self, ticket: str | None, actor_id: str) -> None:
+        self._link.started.append(Started(ticket, actor_id))
 
     def _send(self, call: Call, known: Known | None, extra: Mapping[str, Any]) -> Any:
         stock, target, args, kwargs, options = call

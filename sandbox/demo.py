@@ -1,5 +1,6 @@
 """The demo's jobs and its result, which are the same on Ray and on Slurm."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
@@ -8,7 +9,11 @@ from rich.console import Console
 from rich.table import Table
 
 CARDS_MIB = (81920, 81920)
+# Control runs are drawn by chance, and in so few jobs one would swing the result.
+SETTINGS = {"rightsize": {"control_every": 0}}
 JOBS_FILE = "demo-jobs.json"  # in the home folder of whoever runs them
+
+Say = Callable[[str], None]
 
 
 class Mix(StrEnum):

@@ -3,24 +3,30 @@
 import json
 import re
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from gputrim.common.errors import GputrimError
 from gputrim.common.predict.history import History
 from gputrim.common.records.forecasts import Basis
-from gputrim.sandbox.demo import CARDS_MIB, JOBS_FILE, DemoJob, Mix, Result, Side, plan
+from gputrim.sandbox.demo import (
+    CARDS_MIB,
+    JOBS_FILE,
+    SETTINGS,
+    DemoJob,
+    Mix,
+    Result,
+    Say,
+    Side,
+    plan,
+)
 from gputrim.sandbox.ray_cluster import RayCluster, RayNode
 from gputrim.sandbox.ray_site import RaySite
 from gputrim.sandbox.waiting import wait_for
 
 _NODES = (RayNode(gpu_memory_mib=CARDS_MIB, cpus=32),)
-# Control runs are drawn by chance, and in so few jobs one would swing the result.
-_SETTINGS = {"rightsize": {"control_every": 0}}
 _FURTHER_ROUNDS = 3
 _NOTICE = re.compile(r"gputrim: .*")
-
-Say = Callable[[str], None]
 
 
 def run(mix: Mix, say: Say) -> Result:
@@ -29,7 +35,7 @@ def run(mix: Mix, say: Say) -> Result:
     with RayCluster(_NODES, hooked=False) as cluster:
         stock = _run_jobs(cluster, jobs.timed, say)
     say(f"With gputrim: {len(jobs.lessons)} untimed jobs teach it the history")
-    with RayCluster(_NODES) as cluster, RaySite(cluster, _SETTINGS) as site:
+    with RayCluster(_NODES) as cluster, RaySite(cluster, SETTINGS) as site:
         lessons = _teach(site, jobs.lessons, say)
         say(f"With gputrim: the same {len(jobs.timed)} jobs")
         trimmed = _run_jobs(cluster, jobs.timed, say)
