@@ -295,4 +295,4 @@ def _copies(load: Load, counts: Sequence[int]) -> int:
 
 
 def _dot(counts: Sequence[int], values: Sequence[float]) -> float:
-    return sum(map(operator.mul, counts, values))
+    return float(sum(map(operator.mul, counts, values)))

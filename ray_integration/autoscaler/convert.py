@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from gputrim.common.records.decisions import Mode
 from gputrim.ray_integration.autoscaler.cluster_file import Cluster

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jsonschema import ValidationError
-from ray._raylet import GcsClient
+import ray._raylet
+from jsonschema import ValidationError  # type: ignore[import-untyped]
 from ray.autoscaler._private import providers, util
 from ray.autoscaler._private.local.config import LOCAL_CLUSTER_NODE_TYPE
 
@@ -75,10 +75,12 @@ def _quiet() -> Iterator[None]:
 def share(gcs_address: str, value: bytes) -> None:
     """Leaves a value with the head, for every node that may join the cluster."""
     namespace, key = _SHARED
-    GcsClient(gcs_address).internal_kv_put(key, value, True, namespace, _TIMEOUT_S)
+    ray._raylet.GcsClient(gcs_address).internal_kv_put(key, value, True, namespace, _TIMEOUT_S)
 
 
 def shared(gcs_address: str) -> bytes | None:
     namespace, key = _SHARED
-    value: bytes | None = GcsClient(gcs_address).internal_kv_get(key, namespace, _TIMEOUT_S)
+    value: bytes | None = ray._raylet.GcsClient(gcs_address).internal_kv_get(
+        key, namespace, _TIMEOUT_S
+    )
     return value

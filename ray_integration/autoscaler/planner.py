@@ -1,11 +1,14 @@
 """Decides when to act on a choice of nodes. Ray's reports lag, and nodes take minutes to join."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, replace
 
 from gputrim.ray_integration.autoscaler.choice import Choice, choose
 from gputrim.ray_integration.autoscaler.stranded import Plug, gpu_sizes, plugs_for
 from gputrim.ray_integration.autoscaler.view import Group, Phase, Shape, View
+
+logger = logging.getLogger("ray.gputrim")
 
 # Work that has just started is still reported as waiting for a second or two. Acting on such a
 # report would count it twice, so the cluster must look the same for this long.
@@ -55,7 +58,8 @@ class Planner:
         return self._paced(view, self._choice), self._paced_plugs(view)
 
     def _paced(self, view: View, choice: Choice) -> Choice:
-        waiting = Counter[Shape | Group]({**view.shapes + view.floor, **Counter(view.groups)})
+        waiting = Counter[Shape | Group](view.groups)
+        waiting.update(view.shapes + view.floor)
         nodes = Counter(machine.kind for machine in view.machines)
         # Ray fills the first nodes in its own way. What that leaves over shows once all are in.
         on_order = (
@@ -83,4 +87,6 @@ class Planner:
         wanted = [plug for plug in plugs_for(view) if plug.node_id not in plugged]
         if self._misleading.confirms(bool(wanted), view.at, self._changed_at):
             self._plugs |= dict.fromkeys(wanted, view.at)
+            nodes_named = ", ".join(plug.node_id for plug in wanted)
+            logger.info("gputrim reserves the GPU leftovers that work waits on: %s", nodes_named)
         return list(self._plugs)
