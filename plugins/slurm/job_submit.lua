@@ -117,23 +117,40 @@ local function describe(job)
     return table.concat(parts, "\0")
 end
 
-local function exchange(request)
-    local deadline = socket.gettime() + TIMEOUT_S
-    local connection = assert((unix.stream or unix)())
+local connection
+
+-- After any trouble the connection is dropped, so that a late reply is never read as the next.
+local function attempt(request, deadline)
     local function step(method, argument)
         connection:settimeout(math.max(deadline - socket.gettime(), 0), "t")
         return connection[method](connection, argument)
     end
-    local result, problem = step("connect", SOCKET)
+    local result, problem = true, nil
+    if not connection then
+        connection = assert((unix.stream or unix)())
+        result, problem = step("connect", SOCKET)
+    end
     if result then result, problem = step("send", #request .. "\n" .. request) end
     if result then result, problem = step("receive", "*l") end
-    connection:close()
+    if not result then
+        connection:close()
+        connection = nil
+    end
+    return result, problem
+end
+
+local function exchange(request)
+    local deadline, was_open = socket.gettime() + TIMEOUT_S, connection ~= nil
+    local reply, problem = attempt(request, deadline)
+    if was_open and not reply and problem ~= "timeout" then -- the process has been restarted
+        reply, problem = attempt(request, deadline)
+    end
     -- A dead process refuses at once. A hung one would stall the controller on every job.
     if problem == "timeout" then
         paused_until = os.time() + PAUSE_S
         slurm.log_info("gputrim: no answer in time; jobs pass unchanged for %s s", PAUSE_S)
     end
-    return result
+    return reply
 end
 
 local function paused()

@@ -11,18 +11,21 @@ from gputrim.common.decide.time_limit import time_limit_notice
 from gputrim.common.identity import identify
 from gputrim.common.records.decisions import Action, Decision, Mode
 from gputrim.common.records.forecasts import Forecast
-from gputrim.common.records.jobs import Job, Kind
+from gputrim.common.records.jobs import Job
 from gputrim.slurm_integration.limits import Limits
-from gputrim.slurm_integration.marker import Marker, Stage, new_ticket
+from gputrim.slurm_integration.marker import new_ticket
 from gputrim.slurm_integration.rules import Rules
-from gputrim.slurm_integration.submit import obstacles
-from gputrim.slurm_integration.submit.request import Request
-from gputrim.slurm_integration.submit.rewrite import shareable_later, trim_edits
-from gputrim.slurm_integration.submit.script import PONG, Directives, find_hazards, read_directives
-from gputrim.slurm_integration.submit.setting import Setting, setting_of
+from gputrim.slurm_integration.submit.form import CLOSED_MARKER, TICKET, Form
+from gputrim.slurm_integration.submit.request import Request, split_fields
+from gputrim.slurm_integration.submit.script import (
+    PONG,
+    Directives,
+    Hazards,
+    read_directives,
+)
 from gputrim.slurm_integration.submit.wire import Fields
 
-RERUN_IN_FLIGHT = "another of its owner's jobs is being rerun"
+_MOST_FORMS = 256
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,39 +53,91 @@ class Desk:
         self._key = key
         self._forecast_for = forecast_for
         self._unseen = _UnseenDemand()
+        self._view: View | None = None
+        self._forms: dict[object, Form] = {}
 
     def answer(self, fields: Fields, view: View, now: float) -> Answer:
-        request = Request.read(fields)
-        directives = read_directives(request.text("script"))
-        if directives.ping:
-            return Answer({"notice": PONG})
-        if not request.asks:
-            return Answer({})
-        setting, ticket = setting_of(request, view.rules, view.limits), new_ticket()
-        job = self._job(setting, ticket, now)
-        terms = replace(
-            _terms(setting, directives),
-            unseen_gpus=self._unseen.since(view.supply.at, job.partition)
-            + (request.jobs_at_once - 1) * job.requested.gpus,
-            draw=draw_for(ticket),
+        options, argv, environment = split_fields(fields)
+        form = self._form(options, view)
+        if form is None:
+            return Answer(
+                {"notice": PONG} if read_directives(fields.get("script", "")).ping else {}
+            )
+        request, ticket = form.request, new_ticket()
+        argv = argv[1:] if request.is_batch else argv or [request.text("name")]
+        job = Job(
+            id="",
+            user=form.user,
+            submitted_at=now,
+            requested=form.setting.resources,
+            name=request.text("name")[:200],
+            account=request.account,
+            partition=form.partition,
+            qos=request.text("qos"),
+            kind=form.kind,
+            ticket=ticket,
+            workload=identify(
+                self._key,
+                form.user,
+                script=request.text("script"),
+                argv=argv,
+                context=form.context,
+                environment=environment,
+            ),
         )
         forecast = self._forecast_for(job)
-        decision = self._decide(job, forecast, setting, terms, view, now)
+        terms = self._terms(form, form.hazards(argv), view, ticket)
+        decision = rightsize(job, forecast, form.supply, terms, self._config, now)
 
-        given = decision.resources if decision.mode is Mode.ENFORCE else None
-        if given and decision.action is Action.TRIM:
-            edits = trim_edits(setting, given, ticket)
+        trimmed = decision.action is Action.TRIM and decision.mode is Mode.ENFORCE
+        trim = form.trim(decision.resources) if trimmed and decision.resources else None
+        if isinstance(trim, dict):
+            edits, given = dict(trim), decision.resources
         else:
-            barred = terms.opted_out or terms.cannot_change or terms.cannot_share
-            later = (
-                None if barred or directives.gpu_memory_mib else shareable_later(setting, ticket)
-            )
-            edits = {"marker": str(later or Marker(stage=Stage.SEEN, ticket=ticket))}
-        if line := self._notice(decision, forecast, directives):
+            if trim:
+                terms = replace(terms, cannot_change=trim)
+                decision = rightsize(job, forecast, form.supply, terms, self._config, now)
+            is_final = terms.opted_out or terms.stated_memory_mib or terms.cannot_share
+            edits, given = {"marker": CLOSED_MARKER if is_final else form.open_marker}, None
+        edits["marker"] = edits["marker"].replace(TICKET, ticket, 1)
+        if line := self._notice(decision, forecast, form.directives):
             edits["notice"] = line
-        gpus = (given or job.requested).gpus * request.jobs_at_once
-        self._unseen.add(now, job.partition, gpus)
+        self._unseen.add(now, job.partition, (given or job.requested).gpus * request.jobs_at_once)
         return Answer(edits, decision)
+
+    def _form(self, options: Fields, view: View) -> Form | None:
+        """None for what is no job of ours. Forms are forgotten with the view that they rest on."""
+        if view is not self._view or len(self._forms) >= _MOST_FORMS:
+            self._view, self._forms = view, {}
+        key = tuple(options.items())
+        if (form := self._forms.get(key)) is None:
+            request = Request.read(options)
+            if not request.asks:
+                return None
+            form = self._forms[key] = Form(request, view.rules, view.limits, view.supply)
+        return None if form.directives.ping else form
+
+    def _terms(self, form: Form, hazards: Hazards, view: View, ticket: str) -> Terms:
+        """Whatever rules sharing out for good is also in `cannot_share`."""
+        lasting = form.cannot_change or hazards.to_any_trim
+        passing = None
+        if form.user in view.rerunning_users:
+            passing = "another of its owner's jobs is being rerun"
+        elif not view.can_store:
+            passing = "gputrim cannot write to its store just now"
+        siblings = (form.request.jobs_at_once - 1) * form.setting.resources.gpus
+        return Terms(
+            opted_out=form.directives.off,
+            stated_memory_mib=form.directives.gpu_memory_mib,
+            cannot_change=lasting or passing,
+            cannot_share=lasting or hazards.to_sharing or form.cannot_share,
+            cannot_reduce=hazards.to_fewer_gpus,
+            cannot_retype=form.cannot_retype,
+            max_time_limit_s=form.setting.max_time_s,
+            time_limit_is_default=form.request.number("time_limit") is None,
+            unseen_gpus=self._unseen.since(view.supply.at, form.partition) + siblings,
+            draw=draw_for(ticket),
+        )
 
     def _notice(
         self, decision: Decision, forecast: Forecast | None, said: Directives
@@ -95,76 +150,10 @@ class Desk:
         quiet = said.off or config.mode_for(config.priority, job) is Mode.OBSERVE
         return None if quiet else time_limit_notice(job, forecast)
 
-    def _decide(
-        self,
-        job: Job,
-        forecast: Forecast | None,
-        setting: Setting,
-        terms: Terms,
-        view: View,
-        now: float,
-    ) -> Decision:
-        if job.user in view.rerunning_users:
-            terms = replace(terms, cannot_change=terms.cannot_change or RERUN_IN_FLIGHT)
-        if not view.can_store:
-            terms = replace(terms, cannot_change="gputrim cannot write to its store just now")
-        # Only the cards that its constraints leave it count as its choices.
-        kinds = {(hardware.gpu_type or "").lower() for hardware in setting.hardware}
-        pools = tuple(p for p in view.supply.pools if (p.gpu_type or "").lower() in kinds)
-        supply = Supply(view.supply.at, pools or view.supply.pools)
-        decision = rightsize(job, forecast, supply, terms, self._config, now)
-        given = decision.resources if decision.mode is Mode.ENFORCE else None
-        if given and (obstacle := obstacles.against_result(setting, given)):
-            terms = replace(terms, cannot_change=obstacle)
-            return rightsize(job, forecast, supply, terms, self._config, now)
-        return decision
-
-    def _job(self, setting: Setting, ticket: str, now: float) -> Job:
-        request, asked = setting.request, setting.resources
-        user = request.text("user_name") or request.text("user_id")
-        # A script that is given more GPUs or tasks than before may well use them.
-        shape = f"{request.count} {asked.nodes} {request.tasks} {request.text('het_job_offset')}"
-        is_batch = request.is_batch or request.number("het_job_offset") is not None
-        return Job(
-            id="",
-            user=user,
-            submitted_at=now,
-            requested=asked,
-            name=request.text("name")[:200],
-            account=request.account,
-            partition=",".join(p.name for p in setting.partitions) or request.text("partition"),
-            qos=request.text("qos"),
-            kind=Kind.BATCH if is_batch else Kind.INTERACTIVE,
-            ticket=ticket,
-            workload=identify(
-                self._key,
-                user,
-                script=request.text("script"),
-                argv=request.argv or ([] if request.is_batch else [request.text("name")]),
-                context=(request.text("work_dir"), shape),
-                environment=request.environment,
-            ),
-        )
-
 
 def draw_for(ticket: str) -> float:
     """The ticket is random, and so a job that was drawn as a control stays one while it waits."""
     return int(ticket, 16) / 16.0 ** len(ticket)
-
-
-def _terms(setting: Setting, directives: Directives) -> Terms:
-    hazards = find_hazards(setting.request.text("script"), " ".join(setting.request.argv))
-    cannot_change = obstacles.against_any_change(setting) or hazards.to_any_trim
-    return Terms(
-        opted_out=directives.off,
-        stated_memory_mib=directives.gpu_memory_mib,
-        cannot_change=cannot_change,
-        cannot_share=cannot_change or hazards.to_sharing or obstacles.against_sharing(setting),
-        cannot_reduce=hazards.to_fewer_gpus,
-        cannot_retype=obstacles.against_retyping(setting),
-        max_time_limit_s=setting.max_time_s,
-        time_limit_is_default=setting.request.number("time_limit") is None,
-    )
 
 
 class _UnseenDemand:

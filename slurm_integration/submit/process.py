@@ -1,7 +1,7 @@
 """The submit process. The service starts it, and it ends when the service does.
 
-It stands apart so that `sbatch` never waits for the service's interpreter lock. Its main thread
-only answers; one thread takes in what the service sees, and another hands decisions back.
+It stands apart so that `sbatch` never waits for the service's interpreter lock. One thread
+answers the controller, one takes in what the service sees, and one hands decisions back.
 """
 
 import gc
@@ -13,6 +13,8 @@ import socket
 import sys
 import threading
 import time
+import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from sqlalchemy.exc import SQLAlchemyError
@@ -23,13 +25,13 @@ from gputrim.common.service.credentials import peer_uid
 from gputrim.common.store.forecast_cache import ForecastCache
 from gputrim.common.store.hash_key import hash_key
 from gputrim.common.store.store import Store
-from gputrim.slurm_integration.submit.desk import Desk, View
-from gputrim.slurm_integration.submit.wire import Fields, format_reply, parse_request, socket_path
+from gputrim.slurm_integration.submit.desk import Answer, Desk, View
+from gputrim.slurm_integration.submit.wire import Fields, format_reply, read_request, socket_path
 
 log = logging.getLogger(__name__)
 
 _MOST_UNSENT = 10_000
-_BATCH_EVERY_S = 0.1
+_BATCH_EVERY_S = 0.25
 
 
 class SubmitProcess:
@@ -40,6 +42,7 @@ class SubmitProcess:
         self._forecasts = ForecastCache()
         self._desk = Desk(config, hash_key(config), self._forecasts.get)
         self._unsent: queue.SimpleQueue[Decision | None] = queue.SimpleQueue()
+        self._one_at_a_time = threading.Lock()
         self._view: View = service.recv()
         self._forecasts.refresh(self._store)
 
@@ -47,17 +50,12 @@ class SubmitProcess:
         listener = self._listen()
         threading.Thread(target=self._follow_service, daemon=True).start()
         threading.Thread(target=self._hand_back, daemon=True).start()
-        # The controller asks about one job at a time, so one connection at a time is enough.
         while True:
             connection, _ = listener.accept()
-            with connection:
-                try:
-                    self._serve(connection)
-                except OSError:
-                    continue  # the controller gave up, and let the job pass unchanged
-                except Exception as error:
-                    # The message might quote a user's script.
-                    log.error("a submission passed unchanged: %s", type(error).__name__)
+            if peer_uid(connection) == self._view.rules.slurm_uid:
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            else:
+                connection.close()
 
     def _listen(self) -> socket.socket:
         path = socket_path(self._config)
@@ -70,15 +68,25 @@ class SubmitProcess:
         return listener
 
     def _serve(self, connection: socket.socket) -> None:
-        if peer_uid(connection) != self._view.rules.slurm_uid:
-            return
+        """An OSError means that the controller gave up, and let the job pass unchanged."""
+        with connection, connection.makefile("rb") as stream, suppress(OSError, ValueError):
+            while fields := read_request(stream):
+                answer = self._answer(fields)
+                connection.sendall(format_reply(answer.edits))
+                if answer.decision:
+                    self._unsent.put(answer.decision)
+
+    def _answer(self, fields: Fields) -> Answer:
         if self._unsent.qsize() >= _MOST_UNSENT:
-            return  # the service is hung, and a decision that cannot be stored is not made
-        connection.settimeout(self._config.slurm.submit_timeout_s)
-        answer = self._desk.answer(_receive(connection), self._view, time.time())
-        connection.sendall(format_reply(answer.edits))
-        if answer.decision:
-            self._unsent.put(answer.decision)
+            return Answer({})  # the service is hung, and what cannot be stored is not decided
+        try:
+            with self._one_at_a_time:
+                return self._desk.answer(fields, self._view, time.time())
+        except Exception as error:
+            # The message might quote a user's script.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            log.error("a job passed unchanged: %s in %s", type(error).__name__, place.name)
+            return Answer({})
 
     def _follow_service(self) -> None:
         try:
@@ -106,15 +114,6 @@ class SubmitProcess:
                 time.sleep(_BATCH_EVERY_S)
         finally:
             os._exit(0)
-
-
-def _receive(connection: socket.socket) -> Fields:
-    received = b""
-    while chunk := connection.recv(1 << 16):
-        received += chunk
-        if (fields := parse_request(received)) is not None:
-            return fields
-    raise ConnectionError
 
 
 def main() -> None:

@@ -20,6 +20,19 @@ _SET_ANEW = re.compile(
 )
 
 
+def split_fields(fields: Fields) -> tuple[Fields, list[str], Mapping[str, str]]:
+    """The options and script, the command line, and the variables that the script mentions."""
+    options, argv, environment = {}, [], {}
+    for name, value in fields.items():
+        if " " not in name:
+            options[name] = value
+        elif name.startswith("argv "):
+            argv.append(value)
+        elif not _SET_ANEW.fullmatch(variable := name.removeprefix("env ")):
+            environment[variable] = value
+    return options, argv, environment
+
+
 class Per(StrEnum):
     """What a count of GPUs is for, by the field that holds it."""
 
@@ -66,18 +79,6 @@ class Request:
     @property
     def is_batch(self) -> bool:
         return "script" in self.fields
-
-    @cached_property
-    def argv(self) -> list[str]:
-        """A script's arguments, or an `srun` command."""
-        words = [value for name, value in self.fields.items() if name.startswith("argv ")]
-        return words[1:] if self.is_batch else words
-
-    @property
-    def environment(self) -> Mapping[str, str]:
-        """Of the variables that the script mentions."""
-        given = {name[4:]: value for name, value in self.fields.items() if name.startswith("env ")}
-        return {name: value for name, value in given.items() if not _SET_ANEW.fullmatch(name)}
 
     @property
     def time_limit_s(self) -> int | None:

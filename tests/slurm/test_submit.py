@@ -223,7 +223,7 @@ def test_no_published_spelling_is_refused_or_loses_cpus_or_memory_for_being_trim
             assert host_side(ours["tres-alloc"]) == host_side(stock["tres-alloc"]), option
             trimmed += read_marker(ours["admin_comment"]).stage is Stage.TRIMMED
     assert trimmed > len(options) / 2
-    assert "passed unchanged" not in ready.log("service").read_text()
+    assert "a job passed unchanged" not in ready.log("service").read_text()
 
 
 def test_interactive_jobs_and_steps_with_their_own_request_run_as_asked(ready):

@@ -209,6 +209,22 @@ def test_a_burst_or_an_array_is_contention_before_the_service_has_seen_it():
     assert not trimmed(desk(only_when_contended=True), array_inx="0-99%2")
 
 
+def test_jobs_of_one_form_are_still_judged_one_by_one():
+    same_desk, site = desk(), view()
+
+    def submit(program, at=site):
+        return same_desk.answer(
+            fields(script="python -m $1", **{"argv 0": "a", "argv 1": program}), at, T0
+        )
+
+    first, second = submit("train"), submit("train")
+
+    assert read_marker(first.edits["marker"]).ticket == first.decision.job.ticket
+    assert first.edits["marker"] != second.edits["marker"]
+    assert is_left(submit("vllm"))
+    assert is_left(submit("train", view(quota=limits(user={"GrpTRES": "gres/gpu=1"}))))
+
+
 def test_a_workload_is_what_it_runs_and_on_how_much_and_nothing_of_it_is_kept():
     def job(**named):
         script = "python train.py --batch $BATCH --token hunter2 --seed $1"
