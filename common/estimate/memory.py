@@ -138,7 +138,7 @@ class MemoryModel:
     def _held_mib(self, role: Role) -> int:
         """When the most is allocated."""
         until = int(self._live.argmax()) + 1
-        return round(self._changes[:until][self._roles[:until] == role].sum() / MIB)
+        return round(int(self._changes[:until][self._roles[:until] == role].sum()) / MIB)
 
     def _split(self, reserved_mib: int, card: Card) -> Split:
         weights, gradients = self._held_mib(Role.WEIGHTS), self._held_mib(Role.GRADIENTS)

@@ -28,6 +28,7 @@ def as_json(estimate: Estimate, config: Config) -> dict[str, Any]:
         "no_bound_because": [gap.value for gap in estimate.gaps],
         "batch_size": trace.batch_size,
         "steps_followed": trace.steps,
+        "program_ended": trace.ended,
         "torch_version": trace.torch_version,
         "notes": list(_notes(estimate)),
         "gpu_types": [_option_json(estimate, option) for option in estimate.options],

@@ -26,7 +26,6 @@ class Trace(BaseModel):
     steps: int
     batch_size: int | None
     ended: bool
-    was_shortened: bool
     shapes_vary: bool
     unlucky_order_ratio: float
     invented_values: bool

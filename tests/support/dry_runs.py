@@ -54,7 +54,6 @@ def made_up_trace(weights_mib=1000, activations_mib=4000, **changes):
         "steps": 3,
         "batch_size": 8,
         "ended": True,
-        "was_shortened": False,
         "shapes_vary": False,
         "unlucky_order_ratio": 1.0,
         "invented_values": False,

@@ -261,7 +261,6 @@ class Progress:
             "steps": self.steps or self.forwards,
             "batch_size": self._batch_sizes.get(True, self._batch_sizes.get(False)),
             "ended": ended,
-            "was_shortened": self.was_shortened,
             "shapes_vary": self._shapes_vary,
             "unlucky_order_ratio": max([self.unlucky_order_ratio, *ratios]),
             "invented_values": self._values.invented_count > 0,
