@@ -79,7 +79,7 @@ def measure(options: argparse.Namespace, *, with_gputrim: bool) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=8)
-    parser.add_argument("--seconds", type=float, default=40, help="how long to measure each")
+    parser.add_argument("--seconds", type=float, default=60, help="how long to measure each")
     parser.add_argument("--task-seconds", type=float, default=1.5)
     parser.add_argument("--no-stock", action="store_true")
     parser.add_argument("--json", action="store_true")

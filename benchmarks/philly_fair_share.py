@@ -18,7 +18,7 @@ import polars as pl
 from traces import DATA
 
 from gputrim.common.config.fair_share import FairShareSettings
-from gputrim.common.decide.fair_share import Standing, admit
+from gputrim.common.decide.fair_share import Carry, Standing, admit
 from gputrim.common.decide.ledger import Ledger
 from gputrim.common.records.jobs import Job, Resources, Snapshot
 
@@ -36,6 +36,7 @@ class Pool:
     queues: dict[str, deque[Job]] = field(default_factory=lambda: defaultdict(deque))
     running: list[tuple[float, str, Job]] = field(default_factory=list)
     ledger: Ledger = field(default_factory=lambda: Ledger(FairShareSettings()))
+    carry: Carry = field(default_factory=dict)
 
     def step(self, now: float) -> list[Job]:
         """Returns the jobs that start."""
@@ -48,7 +49,7 @@ class Pool:
         ]
         if self.is_fair:
             standing = Standing.of(FairShareSettings(), self.ledger, snapshot)
-            admitted = admit(waiting, self.holding, self.gpus, standing, now)
+            admitted = admit(waiting, self.holding, self.gpus, standing, now, self.carry)
         else:
             waiting.sort(key=lambda job: job.submitted_at)
             totals = itertools.accumulate(job.held.gpus for job in waiting)

@@ -39,7 +39,7 @@ class IdleSettings(PolicySection):
     """When idle GPUs are taken back. A job is silent while its GPUs, CPUs and I/O all are."""
 
     never_used_after_s: Seconds = Field(default=10 * 60, gt=0)
-    """Warn a job that never touched its GPUs, and so has little to lose, after this much silence."""
+    """Warn a job that never touched its GPUs, and has little to lose, after this much silence."""
     abandoned_after_s: Seconds = Field(default=30 * 60, gt=0)
     """Warn any other job after this much silence. Also the time after which a job is reported
     as hung, or one of its GPUs as unused."""

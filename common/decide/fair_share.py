@@ -20,9 +20,9 @@ from gputrim.common.decide.quotas import QuotaRules, Quotas
 from gputrim.common.records.jobs import Job, Kind, Snapshot
 
 _ROUNDING = 1e-6
-_SURPLUS_GAIN = 20
 _OPEN_ENDED = (Kind.ACTOR, Kind.SERVICE, Kind.RESERVATION)
 _Path = tuple[str, ...]  # accounts from the top, then "/" and the user
+Carry = dict[_Path, float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,8 @@ class _Branch:
     contest: list[tuple[float, float, float, str]] = field(default_factory=list)  # a heap
     queue: deque[Job] = field(default_factory=deque)
     oldest_at: float = math.inf
-    rounding: float = 0.0
+    given: float = 0.0  # to its children, in this pass
+    widest: float = 1.0  # of the jobs at the front of the queues below it
 
 
 def admit(
@@ -69,38 +70,41 @@ def admit(
     capacity_gpus: float,
     standing: Standing,
     now: float,
+    carry: Carry | None = None,
 ) -> list[Job]:
-    """The waiting jobs that may start now, in order. `Quotas.hold` explains those that may not."""
+    """The waiting jobs that may start now, in order. `Quotas.hold` explains those that may not.
+
+    Cards come whole, so shares of 0.75, 0.75 and 1.5 would stay at one card each. `carry`, which
+    is updated here and passed again next time, makes the odd card go round.
+    """
     room = capacity_gpus - sum(job.held.gpus for job in holding)
     if room <= _ROUNDING:
         return []
     # Draining the cluster for a job is pointless if work without an end leaves it too little.
     attainable = capacity_gpus - sum(job.held.gpus for job in holding if job.kind in _OPEN_ENDED)
+    overdue_at = now - standing.settings.reserve_after_s
     quotas = Quotas(standing.rules, holding, now)
-    contest = _Contest(standing, holding)
+    contest = _Contest(standing, holding, {} if carry is None else carry)
     admitted = []
     for queues in _by_rank(waiting, standing.rules.tree):
         contest.open(queues)
-        while queue := contest.next_queue():
+        while room > _ROUNDING and (queue := contest.next_queue()):
             taken = 0.0
             while queue and not taken:
                 job = queue.popleft()
-                gpus = job.held.gpus
                 if quotas.hold(job):
                     continue
-                if gpus <= room + _ROUNDING:
-                    taken = gpus
+                if job.held.gpus <= room + _ROUNDING:
+                    taken = job.held.gpus
                     admitted.append(job)
                     quotas.add(job)
-                elif (
-                    gpus <= attainable
-                    and now - job.submitted_at >= standing.settings.reserve_after_s
-                ):
-                    return admitted
+                elif job.held.gpus <= attainable and job.submitted_at <= overdue_at:
+                    queue.appendleft(job)
+                    room = 0  # what is free is kept for it
+                    break
             room -= taken
-            if room <= _ROUNDING:
-                return admitted
             contest.served(taken)
+        contest.carry_over()
     return admitted
 
 
@@ -116,34 +120,32 @@ def _by_rank(waiting: Iterable[Job], tree: AccountTree) -> list[dict[tuple[str, 
 class _Contest:
     """A heap at each level of the tree, so that a choice costs its depth and not its size."""
 
-    def __init__(self, standing: Standing, holding: Sequence[Job]) -> None:
-        self._tree = standing.rules.tree
-        self._lately = self._up_the_tree(standing.mean_gpus)
-        by_owner = defaultdict(float, standing.mean_gpus)
+    def __init__(self, standing: Standing, holding: Sequence[Job], carry: Carry) -> None:
+        self._tree, self._carry = standing.rules.tree, carry
+        by_owner: dict[tuple[str, str], float] = defaultdict(float)
         for job in holding:
             by_owner[job.account, job.user] += job.held.gpus
-        self._load = self._up_the_tree(by_owner)
+        self._held = self._up_the_tree(by_owner)
+        self._lately = self._up_the_tree(standing.mean_gpus)
         self._root = _Branch((), 1.0)
+        self._parents: list[_Branch] = []
         self._chosen: list[_Branch] = []
 
     def open(self, queues: Mapping[tuple[str, str], list[Job]]) -> None:
-        self._root = _Branch((), 1.0)
-        parents = []
+        self._root, self._parents = _Branch((), 1.0), []
         for owner, jobs in queues.items():
             branch = self._root
-            path = self._path(*owner)
-            for name in path:
+            *accounts, user = self._path(*owner)
+            for name, weight in (*((a, self._tree.weight(a)) for a in accounts), (user, 1.0)):
+                if not branch.children:
+                    self._parents.append(branch)
                 if name not in branch.children:
-                    is_user = len(branch.path) == len(path) - 1
-                    weight = 1.0 if is_user else self._tree.weight(name)
-                    if not branch.children:
-                        parents.append(branch)
                     branch.children[name] = _Branch((*branch.path, name), weight)
+                branch.widest = max(branch.widest, jobs[0].held.gpus)
                 branch = branch.children[name]
                 branch.oldest_at = min(branch.oldest_at, jobs[0].submitted_at)
             branch.queue.extend(jobs)
-        for parent in parents:
-            self._round_fairly(parent)
+        for parent in self._parents:
             for child in parent.children.values():
                 self._enter(parent, child)
 
@@ -156,19 +158,33 @@ class _Contest:
 
     def served(self, gpus: float) -> None:
         for parent, child in zip(self._chosen[-2::-1], self._chosen[:0:-1], strict=True):
-            self._load[child.path] += gpus
+            self._held[child.path] += gpus
+            parent.given += gpus
             if child.queue or child.contest:
                 self._enter(parent, child)
 
-    def _round_fairly(self, parent: _Branch) -> None:
-        """Cards come whole. Shares of 0.75, 0.75 and 1.5 would stay at one card each, did not a
-        small lasting surplus count for much, up to one card."""
-        rivals = [child for child in parent.children.values() if child.weight]
-        lately = sum(self._lately[child.path] for child in rivals)
-        weights = sum(child.weight for child in rivals)
-        for child in rivals:
-            surplus = self._lately[child.path] - lately * child.weight / weights
-            child.rounding = max(-1.0, min(1.0, _SURPLUS_GAIN * surplus))
+    def carry_over(self) -> None:
+        """Those that still want more carry their surplus, up to one card or one job's width.
+
+        It builds up as their GPUs turn over, so it works alike for seconds and for weeks.
+        """
+        for parent in self._parents:
+            wanting = (parent.children[entry[-1]] for entry in parent.contest)
+            rivals = [child for child in wanting if child.weight]
+            held = sum(self._held[child.path] for child in rivals)
+            weights = sum(child.weight for child in rivals)
+            for child in rivals if held else ():
+                surplus = self._held[child.path] - held * child.weight / weights
+                carried = self._carry.get(child.path, 0.0) + surplus * min(1.0, parent.given / held)
+                self._carry[child.path] = max(-parent.widest, min(parent.widest, carried))
+
+    def _enter(self, parent: _Branch, child: _Branch) -> None:
+        path = child.path
+        load = self._held[path] + self._lately[path] + self._carry.get(path, 0.0)
+        # Branches of weight 0 come last, and take turns among themselves.
+        per_weight = load / child.weight if child.weight else math.inf
+        tie = -child.weight if child.weight else load
+        heapq.heappush(parent.contest, (per_weight, tie, child.oldest_at, path[-1]))
 
     def _up_the_tree(self, by_owner: Mapping[tuple[str, str], float]) -> dict[_Path, float]:
         totals: dict[_Path, float] = defaultdict(float)
@@ -177,13 +193,6 @@ class _Contest:
             for depth in range(1, len(path) + 1):
                 totals[path[:depth]] += gpus
         return totals
-
-    def _enter(self, parent: _Branch, child: _Branch) -> None:
-        load = self._load[child.path] + child.rounding
-        # Branches of weight 0 come last, and take turns among themselves.
-        per_weight = load / child.weight if child.weight else math.inf
-        tie = -child.weight if child.weight else load
-        heapq.heappush(parent.contest, (per_weight, tie, child.oldest_at, child.path[-1]))
 
     def _path(self, account: str, user: str) -> _Path:
         return (*self._tree.lineage(account), f"/{user}")

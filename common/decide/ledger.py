@@ -24,7 +24,6 @@ class Books:
     """All that a ledger must remember."""
 
     at: float | None = None
-    elapsed_s: float = 0.0  # decayed like the usage, so that a young ledger has true means
     balances: dict[str, dict[str, Balance]] = field(default_factory=dict)  # by account and user
 
 
@@ -56,21 +55,20 @@ class Ledger:
         now, since = snapshot.at, self.books.at
         if since is not None and now <= since:
             return
-        self.advance(now)
+        self._advance(now)
         if since is None:
             return
         jobs = {job.key: job for job in (*snapshot.running, *snapshot.ended)}
         for key, job in jobs.items():
             if job.started_at is not None:
                 start, end = max(since, job.started_at), min(now, job.ended_at or now)
-                self.add(job, job.held.gpus, start, end, unbilled_gpus.get(key, 0.0))
+                self._add(job, job.held.gpus, start, end, unbilled_gpus.get(key, 0.0))
 
-    def advance(self, now: float) -> None:
+    def _advance(self, now: float) -> None:
         books = self.books
         since = now if books.at is None else books.at
         decay = math.exp(-max(0.0, now - since) / self._mean_life_s)
         self._period_start = period_bounds(self._settings.period, now)[0]
-        books.elapsed_s = books.elapsed_s * decay + self._mean_life_s * (1 - decay)
         for users in books.balances.values():
             for user, balance in list(users.items()):
                 balance.used_gpu_s *= decay
@@ -81,7 +79,7 @@ class Ledger:
                         del users[user]
         books.at = max(now, since)
 
-    def add(self, job: Job, gpus: float, start: float, end: float, unbilled: float = 0.0) -> None:
+    def _add(self, job: Job, gpus: float, start: float, end: float, unbilled: float) -> None:
         if end <= start:
             return
         users = self.books.balances.setdefault(job.account, {})
@@ -94,9 +92,8 @@ class Ledger:
 
     def mean_gpus(self) -> dict[tuple[str, str], float]:
         """Recent GPUs held by (account, user), with idle ones counted twice."""
-        elapsed_s = self.books.elapsed_s or math.inf
         return {
-            (account, user): (balance.used_gpu_s + balance.unbilled_gpu_s) / elapsed_s
+            (account, user): (balance.used_gpu_s + balance.unbilled_gpu_s) / self._mean_life_s
             for account, users in self.books.balances.items()
             for user, balance in users.items()
         }

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from gputrim.common.decide.fair_share import Standing, admit
+from gputrim.common.decide.fair_share import Carry, Standing, admit
 from gputrim.common.decide.quotas import Hold, Quotas
 from gputrim.common.records.jobs import Job, Kind, Resources
 from gputrim.ray_integration.admission.headroom import Gpus, Headroom
@@ -41,6 +41,7 @@ class Desk:
         self.started: dict[str, Job] = {}  # admitted jobs, until they end
         self._drivers: dict[str, _Driver] = {}
         self._headroom = Headroom()
+        self._carry: Carry = {}
         self._ungated: list[Job] = []
         self._lately: deque[tuple[float, Counter[tuple[str, str]]]] = deque()
 
@@ -105,7 +106,7 @@ class Desk:
         if fitting := [job for job in waiting if 0 < job.held.gpus <= reach]:
             capacity = self._headroom.capacity(max(job.held.gpus for job in fitting))
             capacity += sum(job.held.gpus for job, size in self._admitted() if size > reach)
-            self._grant(admit(fitting, self._holding(), capacity, standing, now))
+            self._grant(admit(fitting, self._holding(), capacity, standing, now, self._carry))
         self._admit_plain_jobs(standing, now)
 
     def holds(self, jobs: Iterable[Job], standing: Standing, now: float) -> list[tuple[Job, Hold]]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_LOOKAHEAD = 0.25  # of the cluster
-_LOOKAHEAD_S = 0.5  # of work, which is more where tasks are short
+_LOOKAHEAD = 0.125  # of the cluster
+_LOOKAHEAD_S = 0.4  # of work, which is more where tasks are short
 _SETTLE_S = 1.0
 _ROUNDING = 1e-6
 

@@ -93,7 +93,7 @@ def test_a_share_of_a_card_counts_as_that_share():
 def test_past_use_counts_and_fades():
     ledger = charged(rules(), started(queue("a", gpus=4)), hours=240)
     both = queue("a", 9) + queue("b", 9)
-    assert split(admit(both, [], 8, standing(rules(), ledger), T0)) == {"a": 1, "b": 7}
+    assert split(admit(both, [], 8, standing(rules(), ledger), T0)) == {"a": 2, "b": 6}
     ledger.charge(Snapshot(at=T0 + 264 * HOUR), {})
     assert ledger.mean_gpus()["a", "alice"] == pytest.approx(2, rel=0.01)
 
@@ -186,18 +186,20 @@ def test_accounts_must_form_a_tree(accounts, complaint):
         ({"a": 0, "b": 0}, (4, 8), 8),
     ],
 )
-def test_steady_demand_settles_at_the_shares(by_name, sizes, gpus):
+@pytest.mark.parametrize("task_s", [1, HOUR])
+def test_steady_demand_settles_at_the_shares(by_name, sizes, gpus, task_s):
     settings, lengths = weights(**by_name), random.Random(1)
     ledger, running, now, held_s = Ledger(settings), [], T0, Counter()
     waiting = [
         each
         for name, size in zip(by_name, sizes, strict=True)
-        for each in queue(name, 8, gpus=size)
+        for each in queue(name, 8, gpus=size, submitted_at=T0 - HOUR)
     ]
+    carry = {}
     for number in range(1500):
         holding = [each for _, _, each in running]
-        for each in admit(waiting, holding, gpus, standing(settings, ledger), now):
-            seconds = lengths.uniform(0.5, 1.5) * HOUR
+        for each in admit(waiting, holding, gpus, standing(settings, ledger), now, carry):
+            seconds = lengths.uniform(0.5, 1.5) * task_s
             held_s[each.account] += seconds * each.held.gpus * (number > 300)
             heapq.heappush(
                 running,

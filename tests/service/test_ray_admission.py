@@ -27,7 +27,7 @@ def knock(desk, gpus, account="a", *, waiting=(1,) * 40, holding=(), at=T0):
 
 def test_ray_gets_a_little_more_than_it_can_run_and_an_answer_can_be_repeated():
     desk = Desk()
-    assert [knock(desk, EMPTY), knock(desk, EMPTY)] == [10, 10]
+    assert [knock(desk, EMPTY), knock(desk, EMPTY)] == [9, 9]
 
 
 def test_the_autoscaler_sees_all_that_it_could_serve():
@@ -38,7 +38,7 @@ def test_the_autoscaler_sees_all_that_it_could_serve():
 def test_work_wider_than_the_cluster_goes_to_ray_and_blocks_nobody():
     desk = Desk()
     assert knock(desk, EMPTY, "wide", waiting=[64]) == 1
-    assert knock(desk, EMPTY) == 10
+    assert knock(desk, EMPTY) == 9
 
 
 def test_admitted_work_that_cannot_run_does_not_leave_gpus_free_for_long():
@@ -58,7 +58,7 @@ def test_nothing_small_is_sent_past_a_wide_task_that_waits_inside_ray():
 def test_a_driver_that_vanishes_gives_its_room_back():
     desk = Desk()
     knock(desk, FULL, "gone", waiting=(), holding=[1] * 10)
-    assert [knock(desk, FULL, at=T0 + 5), knock(desk, FULL, at=T0 + 11)] == [0, 10]
+    assert [knock(desk, FULL, at=T0 + 5), knock(desk, FULL, at=T0 + 11)] == [0, 9]
 
 
 def test_work_that_passed_no_gate_counts_against_the_quota():
