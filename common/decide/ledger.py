@@ -55,16 +55,16 @@ class Ledger:
         now, since = snapshot.at, self.books.at
         if since is not None and now <= since:
             return
-        self._advance(now)
+        self.advance(now)
         if since is None:
             return
         jobs = {job.key: job for job in (*snapshot.running, *snapshot.ended)}
         for key, job in jobs.items():
             if job.started_at is not None:
                 start, end = max(since, job.started_at), min(now, job.ended_at or now)
-                self._add(job, job.held.gpus, start, end, unbilled_gpus.get(key, 0.0))
+                self.add(job, job.held.gpus, start, end, unbilled_gpus.get(key, 0.0))
 
-    def _advance(self, now: float) -> None:
+    def advance(self, now: float) -> None:
         books = self.books
         since = now if books.at is None else books.at
         decay = math.exp(-max(0.0, now - since) / self._mean_life_s)
@@ -79,7 +79,7 @@ class Ledger:
                         del users[user]
         books.at = max(now, since)
 
-    def _add(self, job: Job, gpus: float, start: float, end: float, unbilled: float) -> None:
+    def add(self, job: Job, gpus: float, start: float, end: float, unbilled: float = 0.0) -> None:
         if end <= start:
             return
         users = self.books.balances.setdefault(job.account, {})
