@@ -1,8 +1,11 @@
 """A linear or integer program, written term by term and solved by HiGHS."""
 
+import contextlib
+import ctypes
 import math
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
@@ -43,16 +46,30 @@ class Program:
         time_left_s = deadline - time.monotonic()
         if time_left_s <= 0:
             return None
-        result = milp(
-            self._costs,
-            constraints=LinearConstraint(self._matrix(), ub=self._limits),
-            integrality=1,
-            bounds=Bounds(0, self._most),
-            options={"time_limit": time_left_s, "mip_rel_gap": gap},
-        )
+        with _output_to_stderr():
+            result = milp(
+                self._costs,
+                constraints=LinearConstraint(self._matrix(), ub=self._limits),
+                integrality=1,
+                bounds=Bounds(0, self._most),
+                options={"time_limit": time_left_s, "mip_rel_gap": gap},
+            )
         return None if result.x is None else [round(value) for value in result.x]
 
     def _matrix(self) -> csc_array:
         rows, columns, factors = zip(*self._entries, strict=True)
         places = np.array([rows, columns], dtype=np.int32)
         return csc_array((factors, tuple(places)), shape=(len(self._limits), len(self._costs)))
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Now and then HiGHS prints a line from C, whatever its options, which would spoil JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -17,7 +17,7 @@ from gputrim.common.decide.loads import Load, Need, Offer, Space, fill, part_of
 from gputrim.common.decide.program import Program, Terms
 
 TIME_LIMIT_S = 2.0
-_GAP = 0.005  # each of the three stages may stop this far from its optimum
+_FINE_GAP, _COARSE_GAP = 1e-4, 1e-2  # how far from its optimum a search may stop
 _OPEN_NODES = 2  # of each offer, whose loads the solver may design for what is left over
 
 _Column = tuple[int, Load]  # an offer's index, and its load
@@ -103,12 +103,13 @@ class _Search:
         bound, amounts = self._generate(started + time_limit_s / 2)
         rounded = Counter({column: math.floor(amount + 1e-6) for column, amount in amounts})
         best = min(best, self._completed(+rounded), key=self._cost)
-        # Gaps go by the price where they can, or a backlog's penalty would hide any waste.
-        if self._cost(best) - bound > 2 * _GAP * self._price(best):
-            gap = _GAP * self._price(best) / self._cost(best) or _GAP
-            best = min(best, self._pick(0, deadline, gap) or best, key=self._cost)
-        if self._cost(best) - bound > 2 * _GAP * bound:
-            best = min(best, self._pick(_OPEN_NODES, deadline, _GAP) or best, key=self._cost)
+        gaps = (_FINE_GAP, _FINE_GAP)
+        if self._cost(best) > self._price(best):
+            # A backlog's penalty would hide any waste, and designing nodes gains little on it.
+            gaps = (_COARSE_GAP * self._price(best) / self._cost(best) or _FINE_GAP, _COARSE_GAP)
+        for open_nodes, gap in zip((0, _OPEN_NODES), gaps, strict=True):
+            if self._cost(best) > bound * (1 + gap):
+                best = min(best, self._pick(open_nodes, deadline, gap) or best, key=self._cost)
         return best
 
     def _generate(self, deadline: float) -> tuple[float, list[tuple[_Column, float]]]:
@@ -119,7 +120,7 @@ class _Search:
             solution = list(zip(self._columns, amounts, strict=False))
             values, limits = worth[: len(self._needs)], worth[len(self._needs) :]
             to_beat = [
-                (offer.price + limits[index] + limits[-1] * offer.is_new) * (1 + _GAP) + 1e-9
+                (offer.price + limits[index] + limits[-1] * offer.is_new) * (1 + _FINE_GAP) + 1e-9
                 for index, offer in enumerate(self._offers)
             ]
             hopeful = [i for i, price in enumerate(to_beat) if self._ceiling(i, values) > price]
@@ -161,7 +162,7 @@ class _Search:
     def _best_loads(self, index: int, values: Sequence[float], deadline: float) -> Iterator[Load]:
         program = Program()
         held = self._open_node(program, index, [], 0, [[] for _ in values], values)
-        if solution := program.whole(deadline, _GAP):
+        if solution := program.whole(deadline, _FINE_GAP):
             yield tuple(solution[variable] for variable in held)
 
     def _master(self) -> tuple[Program, list[int], list[Terms]]:

@@ -1,9 +1,11 @@
+import ctypes
 import itertools
 from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gputrim.common.decide import program
 from gputrim.common.decide.demand import CARD
 from gputrim.common.decide.loads import Need, Offer, pieces_of
 from gputrim.common.decide.purchase import cheapest
@@ -109,3 +111,21 @@ def test_the_pieces_of_one_need_each_take_a_card_of_the_same_node():
     three = Need(pieces=(6000,) * 3)
     offers = [offer("pair", 1, 2), offer("quad", 9, 4)]
     assert cheapest({three: 2}, offers, time_limit_s=AMPLE_S).nodes == {"quad": 2}
+
+
+def test_a_large_order_is_not_one_node_dearer_than_it_need_be():
+    demand = {need(0.6): 401, need(0.4): 203, need(0.2): 396, need(1): 399}
+    assert cheapest(demand, [offer("quad", 1, 4)], time_limit_s=AMPLE_S).nodes == {"quad": 200}
+
+
+def test_what_the_solver_prints_stays_off_standard_output(monkeypatch, capfd):
+    def chatty(*args, solve=program.milp, **kwargs):
+        ctypes.CDLL(None).puts(b"a stray line")
+        return solve(*args, **kwargs)
+
+    monkeypatch.setattr(program, "milp", chatty)
+    cheapest(
+        {need(0.45): 2, need(0.35): 2, need(0.2): 2}, [offer("pair", 1, 2)], time_limit_s=AMPLE_S
+    )
+    printed = capfd.readouterr()
+    assert (printed.out, "a stray line" in printed.err) == ("", True)
