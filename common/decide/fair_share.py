@@ -31,7 +31,8 @@ class Standing:
 
     settings: FairShareSettings
     rules: QuotaRules
-    mean_gpus: Mapping[tuple[str, str], float]
+    mean_gpus: Mapping[tuple[str, str], float]  # by account and user
+    unstarted_gpus: Mapping[tuple[str, str], float] = field(default_factory=dict)  # of those held
 
     @classmethod
     def of(cls, settings: FairShareSettings, ledger: Ledger, snapshot: Snapshot) -> Self:
@@ -60,6 +61,7 @@ class _Branch:
     contest: list[tuple[float, float, float, str]] = field(default_factory=list)  # a heap
     queue: deque[Job] = field(default_factory=deque)
     oldest_at: float = math.inf
+    unmet: bool = False  # some of its work did not fit
     given: float = 0.0  # to its children, in this pass
     widest: float = 1.0  # of the jobs at the front of the queues below it
 
@@ -89,7 +91,7 @@ def admit(
     for queues in _by_rank(waiting, standing.rules.tree):
         contest.open(queues)
         while room > _ROUNDING and (queue := contest.next_queue()):
-            taken = 0.0
+            taken, unmet = 0.0, False
             while queue and not taken:
                 job = queue.popleft()
                 if quotas.hold(job):
@@ -98,12 +100,13 @@ def admit(
                     taken = job.held.gpus
                     admitted.append(job)
                     quotas.add(job)
-                elif job.held.gpus <= attainable and job.submitted_at <= overdue_at:
-                    queue.appendleft(job)
+                    continue
+                unmet = True
+                if job.held.gpus <= attainable and job.submitted_at <= overdue_at:
                     room = 0  # what is free is kept for it
                     break
             room -= taken
-            contest.served(taken)
+            contest.served(taken, unmet)
         contest.carry_over()
     return admitted
 
@@ -125,6 +128,8 @@ class _Contest:
         by_owner: dict[tuple[str, str], float] = defaultdict(float)
         for job in holding:
             by_owner[job.account, job.user] += job.held.gpus
+        for owner, gpus in standing.unstarted_gpus.items():
+            by_owner[owner] = max(0.0, by_owner[owner] - gpus)
         self._held = self._up_the_tree(by_owner)
         self._lately = self._up_the_tree(standing.mean_gpus)
         self._root = _Branch((), 1.0)
@@ -156,10 +161,11 @@ class _Contest:
             self._chosen.append(branch.children[heapq.heappop(branch.contest)[-1]])
         return branch.queue
 
-    def served(self, gpus: float) -> None:
+    def served(self, gpus: float, unmet: bool) -> None:
         for parent, child in zip(self._chosen[-2::-1], self._chosen[:0:-1], strict=True):
             self._held[child.path] += gpus
             parent.given += gpus
+            child.unmet |= unmet
             if child.queue or child.contest:
                 self._enter(parent, child)
 
@@ -169,8 +175,8 @@ class _Contest:
         It builds up as their GPUs turn over, so it works alike for seconds and for weeks.
         """
         for parent in self._parents:
-            wanting = (parent.children[entry[-1]] for entry in parent.contest)
-            rivals = [child for child in wanting if child.weight]
+            children = parent.children.values()
+            rivals = [c for c in children if c.weight and (c.unmet or c.queue or c.contest)]
             held = sum(self._held[child.path] for child in rivals)
             weights = sum(child.weight for child in rivals)
             for child in rivals if held else ():

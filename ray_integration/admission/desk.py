@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from gputrim.common.decide.fair_share import Carry, Standing, admit
 from gputrim.common.decide.quotas import Hold, Quotas
-from gputrim.common.records.jobs import Job, Kind, Resources
+from gputrim.common.records.jobs import Job, Kind, Resources, Snapshot
 from gputrim.ray_integration.admission.headroom import Gpus, Headroom
+from gputrim.ray_integration.admission.lag import Lag
 from gputrim.ray_integration.admission.messages import Knock, Tenant
 
 _DRIVER_SILENCE_S = 10
@@ -41,6 +42,7 @@ class Desk:
         self.started: dict[str, Job] = {}  # admitted jobs, until they end
         self._drivers: dict[str, _Driver] = {}
         self._headroom = Headroom()
+        self._lag = Lag()
         self._carry: Carry = {}
         self._ungated: list[Job] = []
         self._lately: deque[tuple[float, Counter[tuple[str, str]]]] = deque()
@@ -79,6 +81,7 @@ class Desk:
         }
         admitted = self._admitted()
         self._lately.append((now, _by_owner(job for job, _ in admitted)))
+        self._lag.observe(self._lately[-1][1], now)
         while now - self._lately[0][0] > _SNAPSHOT_LAG_S:
             self._lately.popleft()
         quotas = self._quotas(standing, now)
@@ -87,17 +90,19 @@ class Desk:
         total = sum(job.held.gpus for job in (*self._ungated, *(job for job, _ in placeable)))
         self._headroom.observe(gpus, total, [size for _, size in placeable], any_waiting, now)
 
-    def count_ungated(self, running: Sequence[Job], now: float) -> None:
+    def reconcile(self, snapshot: Snapshot) -> None:
         """Children, placement groups and drivers without the hook count against their owners."""
+        self._lag.compare(snapshot)
         known = _by_owner(job for job, _ in self._admitted())
         for _, admitted in self._lately:
             known |= admitted
         self._ungated = [
-            job_of(Tenant(user=user, account=account), "", Kind.RESERVATION, gpus, now)
-            for (account, user), gpus in (_by_owner(running) - known).items()
+            job_of(Tenant(user=user, account=account), "", Kind.RESERVATION, gpus, snapshot.at)
+            for (account, user), gpus in (_by_owner(snapshot.running) - known).items()
         ]
 
     def admit(self, standing: Standing, now: float) -> None:
+        standing = replace(standing, unstarted_gpus=self._lag.gpus)
         reach = self._headroom.reach
         waiting = self._waiting()
         # What is wider than the cluster takes no room. Only Ray's autoscaler can help it.
@@ -121,7 +126,9 @@ class Desk:
             return [replace(job, requested=one) for job in jobs.values() if not job.held.gpus]
 
         if waiting := counted(self.queued):
-            unlimited = replace(standing, rules=replace(standing.rules, limits={}))
+            unlimited = replace(
+                standing, rules=replace(standing.rules, limits={}), unstarted_gpus={}
+            )
             places = standing.settings.max_jobs
             for job in admit(waiting, counted(self.started), places, unlimited, now):
                 self.started[job.id] = self.queued.pop(job.id)

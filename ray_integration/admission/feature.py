@@ -80,7 +80,7 @@ class Admission(Feature):
 
     def decide(self, snapshot: Snapshot) -> Iterable[Decision]:
         with self._lock:
-            self._desk.count_ungated(snapshot.running, snapshot.at)
+            self._desk.reconcile(snapshot)
             self._counted = True
             for job, hold in self._desk.holds(
                 self._desk.queued.values(), self._standing, snapshot.at

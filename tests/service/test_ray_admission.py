@@ -1,11 +1,14 @@
 """How much the desk lets into Ray. The live side is in tests/ray."""
 
+import pytest
+
 from gputrim.common.config.fair_share import FairShareSettings
 from gputrim.common.decide.fair_share import Standing
 from gputrim.common.decide.ledger import Ledger
 from gputrim.common.records.jobs import Kind, Snapshot
 from gputrim.ray_integration.admission.desk import Desk
 from gputrim.ray_integration.admission.headroom import Gpus
+from gputrim.ray_integration.admission.lag import Lag
 from gputrim.ray_integration.admission.messages import Holding, Knock, Tenant, Ticket
 from support.records import T0, job
 
@@ -44,7 +47,7 @@ def test_work_wider_than_the_cluster_goes_to_ray_and_blocks_nobody():
 def test_admitted_work_that_cannot_run_does_not_leave_gpus_free_for_long():
     desk = Desk()
     for second in range(3):
-        knock(desk, EMPTY, "stuck", waiting=(), holding=[1] * 10, at=T0 + second)
+        knock(desk, EMPTY, "stuck", waiting=(), holding=[1] * 9, at=T0 + second)
         admitted = knock(desk, EMPTY, at=T0 + second + 0.5)
     assert admitted >= 8
 
@@ -63,5 +66,14 @@ def test_a_driver_that_vanishes_gives_its_room_back():
 
 def test_work_that_passed_no_gate_counts_against_the_quota():
     desk = Desk()
-    desk.count_ungated([job(account="capped", gpus=3)], T0)
+    desk.reconcile(Snapshot(at=T0, running=(job(account="capped", gpus=3),)))
     assert knock(desk, EMPTY, "capped") == 1
+
+
+def test_time_spent_waiting_inside_ray_is_not_taken_for_use():
+    lag = Lag()
+    running = (job(gpus=3, started_at=T0),)
+    for at in range(0, 100, 10):
+        lag.observe({("physics", "alice"): 4, ("stuck", "bob"): 10}, T0 + at)
+        lag.compare(Snapshot(at=T0 + at, running=running))
+    assert lag.gpus == pytest.approx({("physics", "alice"): 1, ("stuck", "bob"): 3}, rel=0.01)
