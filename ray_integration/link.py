@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TypeVar
 
-from gputrim.common.config.root import load_config
+from gputrim.common.config.root import Config, load_config
 from gputrim.common.records.codec import decode, encode
 from gputrim.common.service.client import ServiceClient
 from gputrim.ray_integration.messages import (
@@ -49,8 +49,8 @@ class Known:
 class Link:
     """After one failure nobody waits for the service again, until a report gets through."""
 
-    def __init__(self) -> None:
-        self.config = load_config()
+    def __init__(self, config: Config) -> None:
+        self.config = config
         self.left_alone: deque[tuple[Known, str]] = deque()  # with each task's or actor's id
         self.started: deque[Started] = deque()
         self._clients = threading.local()
@@ -131,4 +131,4 @@ class Link:
 
 @cache
 def link() -> Link:
-    return Link()
+    return Link(load_config())

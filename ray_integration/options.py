@@ -57,7 +57,8 @@ def against_supervising(options: Options, max_calls: int | None, is_generator: b
         return "it returns nothing, so a failure would go unnoticed"
     if max_calls not in (None, 1):
         return "it keeps its process, and what that holds on the GPU, between calls"
-    if any((options.get("runtime_env") or {}).get(name) for name in _OWN_PYTHON):
+    environment = {**private.inherited_runtime_env(), **(options.get("runtime_env") or {})}
+    if any(environment.get(name) for name in _OWN_PYTHON):
         return "it runs in a Python environment of its own"
     return None
 

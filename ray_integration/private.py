@@ -3,6 +3,7 @@
 Each worker imports this module, so what it does not always need is imported on use.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -22,6 +23,7 @@ JOB_ACTOR_PREFIX = "_ray_internal_job_actor_"  # its name ends with the job's su
 REPLICA_CLASS_PREFIX = "ServeReplica:"  # then "APPLICATION:DEPLOYMENT"
 
 _TIMEOUT_S = 10
+_QUICK_TRIES_S = (0.15, 0.15, 0.3, 0.6)
 _NEWEST_TASKS = 10_000  # Ray cannot list tasks by time or by resource
 _TASK_ID_BYTES = 24  # an object's id starts with its task's
 _PLAIN_TASK, _ACTOR_CREATION = 0, 1
@@ -169,12 +171,18 @@ class Gcs:
             raise RayUnavailableError(f"Ray's head did not answer: {error.details()}") from error
 
     def _node_stats(self, node: NodeRow) -> Any:
+        import grpc
         from ray._common.network_utils import build_address
         from ray.core.generated import node_manager_pb2, node_manager_pb2_grpc
 
         channel = self._channel(build_address(node.ip, node.port))
         request = node_manager_pb2.GetNodeStatsRequest(include_memory_info=False)
         stub = node_manager_pb2_grpc.NodeManagerServiceStub(channel)
+        # The raylet asks every worker, and waits seconds for one that has just exited. Asked
+        # again, it no longer lists that one.
+        for timeout_s in _QUICK_TRIES_S:
+            with contextlib.suppress(grpc.RpcError):
+                return stub.GetNodeStats(request, timeout=timeout_s)
         return stub.GetNodeStats(request, timeout=_TIMEOUT_S / 2)
 
     def _channel(self, raylet: str | None) -> Any:
@@ -337,6 +345,10 @@ def session() -> object | None:
 
 def job_metadata() -> Mapping[str, str]:
     return dict(ray._private.worker.global_worker.core_worker.get_job_config().metadata)
+
+
+def inherited_runtime_env() -> Mapping[str, Any]:
+    return dict(json.loads(ray._private.worker.global_worker.runtime_env or "{}"))
 
 
 def is_driver() -> bool:

@@ -16,6 +16,7 @@ from gputrim.common.decide.supply import Pool, Supply, supply_of
 from gputrim.common.identity import identify
 from gputrim.common.predict.recent import Recent
 from gputrim.common.records.decisions import Action, Decision, Mode, Policy
+from gputrim.common.records.forecasts import Basis
 from gputrim.common.records.jobs import Job, Snapshot, State, Workload
 from gputrim.common.report.text import printable
 from gputrim.common.service.access import CallerParam
@@ -239,6 +240,8 @@ def _notice(decision: Decision, request: Request) -> str | None:
     name = printable(request.name)
     if request.stated_memory_mib and decision.action is Action.LEAVE:
         return f"gputrim: {name} is not given the share that it stated: {decision.reason}."
+    if not request.stated_memory_mib and decision.evidence.get("basis") != Basis.OWN_RUNS:
+        return None  # one function's calls with other arguments say too little about this one
     return notice(decision, _OPT_OUT, subject=name, reruns=request.reruns)
 
 

@@ -10,7 +10,7 @@ import ray
 from gputrim.ray_integration import private
 from gputrim.ray_integration.attempt import split_arguments
 from gputrim.ray_integration.gate import Send
-from gputrim.ray_integration.link import Known
+from gputrim.ray_integration.link import Known, link
 from gputrim.ray_integration.options import Options
 from gputrim.ray_integration.supervisor import Task, start_supervisor
 
@@ -67,7 +67,7 @@ class Supervision:
     def _start(self) -> Any:
         with self._starting:
             if (supervisor := self._supervisor) is None:
-                supervisor = self._supervisor = start_supervisor()
+                supervisor = self._supervisor = start_supervisor(link().config)
                 self._supervisor_ids.add(private.id_of(supervisor))
                 if not private.is_driver():
                     threading.Timer(_WORKER_KEEPS_SUPERVISOR_S, self._let_go).start()

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError, RayTaskError, TaskCancelledError
 
+from gputrim.common.config.root import Config
 from gputrim.ray_integration import private
 from gputrim.ray_integration.attempt import attempt
 from gputrim.ray_integration.failures import is_out_of_gpu_memory
-from gputrim.ray_integration.link import link
+from gputrim.ray_integration.link import Link
 from gputrim.ray_integration.messages import Grant, Request, Started
 from gputrim.ray_integration.notices import say_once
 from gputrim.ray_integration.options import granted_options
@@ -44,7 +45,9 @@ class _Call(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        """`config` is its caller's: the node that it runs on may name no file."""
+        self._link = Link(config)
         # A fresh process for each attempt, as Ray gives GPU tasks, so that its memory is freed.
         self._attempt = ray.remote(max_calls=1)(attempt)
         self._asking: list[tuple[Request, asyncio.Future[Grant]]] = []
@@ -71,17 +74,17 @@ class Supervisor:
 
     async def settle(self) -> None:
         """Returns once it has nothing to do, and Ray and the service have heard of all it did."""
-        await asyncio.to_thread(link().flush)
+        await asyncio.to_thread(self._link.flush)
         while self._running or self._asking or time.monotonic() < self._ended_s + _REPORTS_EVERY_S:
             await asyncio.sleep(0.1)
 
     async def _try_then_rerun(self, task: Task, call: _Call, grant: Grant) -> list[Parcel]:
         def submit(options: Mapping[str, Any], share_mib: int | None, *, is_rerun: bool) -> Any:
-            share = (link().config.run_dir, share_mib) if share_mib else None
+            share = (self._link.config.run_dir, share_mib) if share_mib else None
             given = (call.function, call.arguments, task.returns, share, *call.references)
             named = {"name": options.get("name") or task.request.name, "num_returns": 1}
             running = private.submit_unhooked(self._attempt, given, {**options, **named})
-            link().started.append(Started(grant.ticket, private.id_of(running), is_rerun))
+            self._link.started.append(Started(grant.ticket, private.id_of(running), is_rerun))
             return running
 
         if grant.gpus is None:
@@ -135,7 +138,7 @@ class Supervisor:
         while self._asking:
             await asyncio.sleep(_GATHER_S)
             asking, self._asking = self._asking, []
-            grants = await asyncio.to_thread(link().grants, [request for request, _ in asking])
+            grants = await asyncio.to_thread(self._link.grants, [request for request, _ in asking])
             for (_, answer), grant in zip(asking, grants, strict=True):
                 if not answer.cancelled():
                     answer.set_result(grant)
@@ -160,7 +163,7 @@ def _cause_for_rerun(error: Exception, options: Mapping[str, Any]) -> str | None
     return "failed" if retried and options.get("max_retries") != 0 else None
 
 
-def start_supervisor() -> Any:
+def start_supervisor(config: Config) -> Any:
     actor = ray.remote(concurrency_groups={"control": 1})(Supervisor)
     return actor.options(
         num_cpus=0,
@@ -169,4 +172,4 @@ def start_supervisor() -> Any:
         max_restarts=-1,
         max_task_retries=3,
         scheduling_strategy=private.soft_affinity(ray.get_runtime_context().get_node_id()),
-    ).remote()
+    ).remote(config)

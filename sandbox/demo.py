@@ -38,16 +38,16 @@ class Plan:
 
 
 def plan(mix: Mix) -> Plan:
-    heavy = DemoJob("heavy", 60 * 1024, 0.95, 4)
+    heavy = DemoJob("heavy", 60 * 1024, 0.95, 6)
     if mix is Mix.HEAVY:
-        return Plan(lessons=(heavy,) * 3, timed=(heavy,) * 14)
-    light = DemoJob("light", 6 * 1024, 0.1, 4)
-    bursty = DemoJob("bursty", 12 * 1024, 0.2, 4)
+        return Plan(lessons=(heavy,) * 3, timed=(heavy,) * 10)
+    light = DemoJob("light", 6 * 1024, 0.1, 6)
+    bursty = DemoJob("bursty", 12 * 1024, 0.2, 6)
     # The same submission as `light`, whose input has grown: it now needs nearly a whole card.
-    outgrown = DemoJob("light", 78 * 1024, 0.1, 4)
+    outgrown = DemoJob("light", 78 * 1024, 0.1, 6)
     return Plan(
         lessons=(light, bursty) * 3,
-        timed=(heavy, *[light] * 3, outgrown, *[light] * 12, *[bursty] * 3),
+        timed=(heavy, *[light] * 3, outgrown, *[light] * 7, *[bursty] * 2),
     )
 
 
