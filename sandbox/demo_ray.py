@@ -25,6 +25,8 @@ from gputrim.sandbox.ray_site import RaySite
 from gputrim.sandbox.waiting import wait_for
 
 _NODES = (RayNode(gpu_memory_mib=CARDS_MIB, cpus=32),)
+# With one user, fair share has nothing to put in order.
+_SETTINGS = {**SETTINGS, "fair_share": {"mode": "observe"}}
 _FURTHER_ROUNDS = 3
 _NOTICE = re.compile(r"gputrim: .*")
 
@@ -35,7 +37,7 @@ def run(mix: Mix, say: Say) -> Result:
     with RayCluster(_NODES, hooked=False) as cluster:
         stock = _run_jobs(cluster, jobs.timed, say)
     say(f"With gputrim: {len(jobs.lessons)} untimed jobs teach it the history")
-    with RayCluster(_NODES) as cluster, RaySite(cluster, SETTINGS) as site:
+    with RayCluster(_NODES) as cluster, RaySite(cluster, _SETTINGS) as site:
         lessons = _teach(site, jobs.lessons, say)
         say(f"With gputrim: the same {len(jobs.timed)} jobs")
         trimmed = _run_jobs(cluster, jobs.timed, say)
