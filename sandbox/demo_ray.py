@@ -25,8 +25,12 @@ from gputrim.sandbox.ray_site import RaySite
 from gputrim.sandbox.waiting import wait_for
 
 _NODES = (RayNode(gpu_memory_mib=CARDS_MIB, cpus=32),)
-# With one user, fair share has nothing to put in order.
-_SETTINGS = {**SETTINGS, "fair_share": {"mode": "observe"}}
+_SETTINGS = {
+    **SETTINGS,
+    "fair_share": {"mode": "observe"},  # with one user it has nothing to put in order
+    "agent": {"interval_s": 1},
+    "service": {"interval_s": 2},
+}
 _FURTHER_ROUNDS = 3
 _NOTICE = re.compile(r"gputrim: .*")
 
