@@ -62,6 +62,7 @@ class IdleState:
     cases: Mapping[RunKey, Case] = field(default_factory=dict)
     releases: tuple[tuple[float, Mode], ...] = ()  # in the last hour
     halted: bool = False
+    outage: tuple[float, float] = (0.0, 0.0)  # the last time that a halt saw no GPU work at all
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,10 +133,13 @@ class _Pass:
         self.decisions: list[Decision] = []
         self.idle_gpus: dict[RunKey, float] = {}
         # An outage outlasts the jobs that it hit, so a halt holds until some GPU is seen to work.
-        self.halted = _is_mass_idle(snapshot.running, assessments, self.settings) or (
-            state.halted
-            and not any(Activity.WORKING in a.gpus.values() for a in assessments.values())
-        )
+        dark = not any(Activity.WORKING in seen.gpus.values() for seen in assessments.values())
+        mass_idle = _is_mass_idle(snapshot.running, assessments, self.settings)
+        self.halted = mass_idle or (state.halted and dark)
+        self.outage = state.outage
+        if self.halted and dark:
+            goes_on = self.now - state.outage[1] <= self.settings.mass_idle_window_s
+            self.outage = (state.outage[0] if goes_on else self.now, self.now)
         self.stirring = {
             job.array_id
             for job in snapshot.running
@@ -151,7 +155,7 @@ class _Pass:
             # A rehearsal must neither use up the cap nor stand in for a real release.
             for mode in (Mode.ENFORCE, Mode.ADVISE):
                 self._release_what_helps(mode)
-        state = IdleState(self.cases, tuple(self.releases), self.halted)
+        state = IdleState(self.cases, tuple(self.releases), self.halted, self.outage)
         return Review(self.decisions, state, self.idle_gpus)
 
     def _is_silent(self, job: Job) -> bool:
@@ -213,7 +217,8 @@ class _Pass:
 
     def _open(self, job: Job, seen: Assessment, case: Case, mode: Mode) -> Case:
         spared = self._spared(job, seen)
-        due = seen.seen_at - seen.since >= self._patience_s(seen) * 2**case.reprieves
+        excused_s = max(0.0, self.outage[1] - max(self.outage[0], seen.since))
+        due = seen.seen_at - seen.since - excused_s >= self._patience_s(seen) * 2**case.reprieves
         slow_starter = seen.activity is Activity.NEVER_USED and not seen.silent_s
         untold = spared or mode is Mode.ADVISE
         if (slow_starter or (due and untold)) and seen.activity not in case.reported:

@@ -222,14 +222,15 @@ def test_nothing_happens_while_many_jobs_stop_together(others):
     cluster = Idling(*(running(str(id)) for id in range(10))).run(10, WORK)
     assert cluster.run(300, others, j0=SILENT).steps == []
     assert cluster.state.halted
-    assert cluster.run(20, WORK, j0=SILENT).released == ["0"]
+    assert cluster.run(15, WORK, j0=SILENT).steps == []  # the outage was not its idling
+    assert cluster.run(30, WORK, j0=SILENT).released == ["0"]
 
 
 def test_a_halt_outlasts_the_jobs_that_caused_it():
     cluster = Idling(*(running(str(id)) for id in range(10))).run(10, WORK).run(20)
     cluster.jobs = cluster.jobs[:2]
     assert cluster.run(120).steps == []
-    assert cluster.run(20, j1=WORK).released == ["0"]
+    assert cluster.run(45, j1=WORK).released == ["0"]
 
 
 def test_one_array_that_falls_idle_is_no_outage():

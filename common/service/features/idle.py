@@ -32,6 +32,7 @@ class _Saved:
     cases: tuple[tuple[RunKey, Case], ...] = ()
     releases: tuple[tuple[float, Mode], ...] = ()
     halted: bool = False
+    outage: tuple[float, float] = (0.0, 0.0)
 
 
 class IdleRelease(Feature):
@@ -43,7 +44,7 @@ class IdleRelease(Feature):
         self._stored = service.store.get_state(_STATE) or encode(_Saved())
         saved = decode(_Saved, self._stored)
         self._watches = dict(saved.watches)
-        self._state = IdleState(dict(saved.cases), saved.releases, saved.halted)
+        self._state = IdleState(dict(saved.cases), saved.releases, saved.halted, saved.outage)
         self._unconfirmed: dict[RunKey, Case] = {}
         self._may_be_vacant: set[RunKey] = set()
         self._halted = Gauge(
@@ -127,7 +128,9 @@ class IdleRelease(Feature):
             for key, seen in self.assessments.items()
             if seen.unused or seen.silent_s or key in state.cases
         )
-        record = encode(_Saved(watches, tuple(state.cases.items()), state.releases, state.halted))
+        record = encode(
+            _Saved(watches, tuple(state.cases.items()), state.releases, state.halted, state.outage)
+        )
         if record != self._stored:
             self.service.store.put_state(_STATE, record)
         self._state, self._stored = state, record
