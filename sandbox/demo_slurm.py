@@ -1,11 +1,11 @@
 """The demo on Slurm: the same `sbatch` commands on a stock cluster, and on one with gputrim."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gputrim.common.records.jobs import State
-from gputrim.sandbox.demo import CARDS_MIB, DemoJob, Mix, Result, Side, plan
+from gputrim.sandbox.demo import CARDS_MIB, SETTINGS, DemoJob, Mix, Result, Say, Side, plan
 from gputrim.sandbox.slurm import SlurmCluster
 from gputrim.sandbox.slurm_conf import ClusterSpec, NodeSpec
 from gputrim.sandbox.slurm_root import find_root
@@ -15,8 +15,6 @@ from gputrim.slurm_integration.client import CommandLineClient
 from gputrim.slurm_integration.scheduler import SlurmScheduler
 
 _SPEC = ClusterSpec(nodes=[NodeSpec("n1", len(CARDS_MIB), gpu_memory_gib=CARDS_MIB[0] // 1024)])
-# Control runs are drawn by chance, and in so few jobs one would swing the result.
-_SETTINGS = {"rightsize": {"control_every": 0}}
 # Slurm starts jobs on whole seconds, so longer ones keep that from deciding the result.
 _STRETCH = 1.5
 # What a job needs is in its input, as it is in real life, and not in what is submitted.
@@ -26,8 +24,6 @@ while read -r phase; do
 done <"input-$SLURM_JOB_ID"
 """
 
-Say = Callable[[str], None]
-
 
 def run(mix: Mix, say: Say) -> Result:
     jobs, root = plan(mix), find_root(build=True)
@@ -35,7 +31,7 @@ def run(mix: Mix, say: Say) -> Result:
     with SlurmCluster(replace(_SPEC, hooked=False), root) as cluster:
         stock = _run_jobs(cluster, jobs.timed, say)
     say(f"With gputrim: {len(jobs.lessons)} untimed jobs teach it the history")
-    with SlurmCluster(_SPEC, root) as cluster, SlurmSite(cluster, _SETTINGS) as site:
+    with SlurmCluster(_SPEC, root) as cluster, SlurmSite(cluster, SETTINGS) as site:
         _run_jobs(cluster, jobs.lessons, say)
         site.wait_for_runs(len(jobs.lessons))
         say(f"With gputrim: the same {len(jobs.timed)} jobs")

@@ -5,7 +5,8 @@ import zipfile
 import pytest
 
 from gputrim.cli.main import COMMANDS
-from support.wheel import FOLDERS, ROOT, install_wheel
+from gputrim.ray_integration.autoscaler.wheel import PACKAGES
+from support.wheel import ROOT, install_wheel
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +17,7 @@ def installed(tmp_path_factory):
 def test_the_wheel_holds_every_file_under_one_name_and_nothing_else(installed):
     source = {
         f"gputrim/{path.relative_to(ROOT)}"
-        for folder in FOLDERS
+        for folder in PACKAGES
         for path in (ROOT / folder).rglob("*")
         if path.is_file() and "__pycache__" not in path.parts
     }

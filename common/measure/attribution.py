@@ -45,9 +45,14 @@ def moment_of(job: Job, node: str, sample: NodeSample) -> Moment | None:
         gpus=gpus,
         host=host,
         network_mib_s=sum(traffic) if traffic else None,
-        shared=any(p.job_id != job.id for i in touched for p in devices[i].processes or ()),
+        shared=any(_has_neighbour(devices[index], job) for index in touched),
         evicted=job.id in sample.evicted,
     )
+
+
+def _has_neighbour(device: DeviceReading, job: Job) -> bool:
+    """A process that holds no memory is the previous job's, on its way out."""
+    return any(p.job_id != job.id and p.memory_mib != 0 for p in device.processes or ())
 
 
 def _own_part(device: DeviceReading, job: Job) -> DeviceReading:

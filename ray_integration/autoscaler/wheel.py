@@ -8,7 +8,7 @@ import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
 
-_PACKAGES = (
+PACKAGES = (
     "cli",
     "common",
     "plugins",
@@ -27,7 +27,7 @@ def wheel_name() -> str:
 def wheel_bytes() -> bytes:
     """The same for the same code, so that Ray does not set nodes up again for nothing."""
     files = {}
-    for package in _PACKAGES:
+    for package in PACKAGES:
         folder = Path(importlib.import_module(f"gputrim.{package}").__path__[0])
         for path in sorted(folder.rglob("*")):
             if path.is_file() and path.suffix != ".pyc":

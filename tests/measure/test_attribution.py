@@ -76,6 +76,7 @@ def test_a_jobs_own_part(attempt, devices, memory_and_busy):
 def test_a_run_is_shared_only_while_both_are_on_the_card():
     assert moment_of(SHARE, "n1", sample(card(("1", 1, 0), ("2", 1, 0)))).shared
     assert not moment_of(SHARE, "n1", sample(card(("2", 1, 0)))).shared
+    assert not moment_of(SHARE, "n1", sample(card(("1", 1, 0), ("2", 0, 0)))).shared
 
 
 def test_only_the_time_within_the_attempt_counts():

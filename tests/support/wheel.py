@@ -7,22 +7,15 @@ import sysconfig
 import venv
 from pathlib import Path
 
+from gputrim.ray_integration.autoscaler.wheel import PACKAGES
+
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = (
-    "cli",
-    "common",
-    "plugins",
-    "progress",
-    "ray_integration",
-    "sandbox",
-    "slurm_integration",
-)
 
 
 def install_wheel(folder):
     """Returns the wheel, and the `gputrim` of a new environment that borrows only libraries."""
     source, environment = folder / "source", folder / "environment"
-    for name in FOLDERS:
+    for name in PACKAGES:
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
