@@ -21,6 +21,8 @@ def main(ready_file: Path) -> None:
     # Orphans, such as a job whose supervisor died, then stay among this process's descendants.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # Ray cancels a task by interrupting it, and a shell's `&` hands down an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         cluster = Cluster(shutdown_at_exit=False)
         for node in json.loads(sys.stdin.readline()):

@@ -91,9 +91,11 @@ def test_fractions_do_not_wait_beside_whole_free_cards(scaling):
         from ray.autoscaler.sdk import request_resources
 
         request_resources(bundles=[{"GPU": 4, "quad": 1}] * 2)
-        wait_for("two nodes", lambda: len(nodes("quad")) == 2)
-        assert len(set(places(start(5, "quad", num_gpus=0.6)))) == 5
-        request_resources(bundles=[])
+        try:
+            wait_for("two nodes", lambda: len(nodes("quad")) == 2)
+            assert len(set(places(start(5, "quad", num_gpus=0.6)))) == 5
+        finally:
+            request_resources(bundles=[])
     """)
     assert scaling.launched("quad") == {"quad": 2}
 

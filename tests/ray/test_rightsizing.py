@@ -52,8 +52,10 @@ def test_an_unchanged_task_is_trimmed_once_its_need_is_known(cluster, site):
 
 def test_stated_memory_becomes_a_fraction_of_each_model_and_sharers_are_told_apart(cluster, site):
     def user():
+        import contextlib
+
         from gputrim.common.config.root import load_config
-        from gputrim.common.service.client import ServiceClient
+        from gputrim.common.service.client import RefusedError, ServiceClient
         from gputrim.ray_integration.api import gpu
 
         ray.init()
@@ -71,8 +73,16 @@ def test_stated_memory_becomes_a_fraction_of_each_model_and_sharers_are_told_apa
         models = [Model.options(accelerator_type=kind).remote() for kind in ("T4", "T4", "A100")]
         models.append(Model.options(**gpu(memory="30G")).remote())
         held = ray.get([model.load.remote(1000 * n) for n, model in enumerate(models, 1)])
-        client, loaded_at = ServiceClient(load_config()), time.time()
-        wait_for("the readings", lambda: client.get("/health")["looked_at"] > loaded_at + 1)
+        client = ServiceClient(load_config())
+
+        def measured():
+            with contextlib.suppress(RefusedError):  # until the service has seen them
+                reports = [client.get("/v1/report", job=m._actor_id.hex()) for m in models]
+                return all(
+                    any(g["usage"].get("peak_memory_mib") for g in r["gpus"]) for r in reports
+                )
+
+        wait_for("the readings", measured)
         return held
 
     held, told = drive(cluster, user)

@@ -32,7 +32,7 @@ def as_user(request, cluster, site):
     config_file = site.config_file
     if request.param == "MUNGE":  # as on a login node, which has only the service's address
         config_file = site.folder / "login.toml"
-        address = {"url": f"http://127.0.0.1:{site.config.service.port}"}
+        address = {"url": f"http://127.0.0.1:{site.config.service.port}", "interval_s": 1}
         write_toml(config_file, {"run_dir": "/nowhere", "service": address})
 
     def run(user, *arguments):

@@ -86,7 +86,12 @@ class ScalingCluster(RayCluster):
             [RayNode(gpu_memory_mib=(), cpus=0)],
             hooked=False,
             autoscaling=yaml.safe_load(converted(cluster, str(folder))) | {"file_mounts": {}},
-            environment={"PYTHONPATH": str(Path(__file__).parents[1]), **(environment or {})},
+            environment={
+                "PYTHONPATH": str(Path(__file__).parents[1]),
+                # The fake provider stands still while it waits for a node that failed to start.
+                "RAY_raylet_start_wait_time_s": "16",
+                **(environment or {}),
+            },
         )
 
     def drive(self, script):
