@@ -1,4 +1,4 @@
-"""One Ray cluster for the tests that need no cluster of their own.
+"""A Ray cluster for each test module, so that none sees what another left behind.
 
 Tests never call `ray.init` themselves: each user's program is a driver in its own process.
 """
@@ -12,7 +12,7 @@ NODES = (RayNode("head", (81920, 81920), "A100"), RayNode("small", (16384,), "T4
 SETTINGS = {"rightsize": {"only_when_contended": False, "control_every": 0}}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
     with RayCluster(NODES, dashboard=True) as started:
         yield started
