@@ -10,7 +10,6 @@ import asyncio
 import json
 import multiprocessing
 import random
-import socket
 import tempfile
 import time
 from dataclasses import replace
@@ -34,6 +33,7 @@ from gputrim.common.service.features.listed import FEATURES
 from gputrim.common.service.server import allow_many_connections, serving
 from gputrim.common.service.service import Service
 from gputrim.common.store.store import Store
+from gputrim.sandbox.ports import free_port
 
 GPUS_PER_NODE = 8
 INTERVAL_S = 10
@@ -155,8 +155,7 @@ async def drive(site: Site, port: int, samples: int, service: psutil.Process):
 
 
 def measure(site: Site, seconds: int, store_url: str | None, folder: Path) -> dict[str, object]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     (folder / "token").write_text(TOKEN)
     # A short run still includes saving every running job.
     save_s = min(Config().service.save_interval_s, seconds / 2)

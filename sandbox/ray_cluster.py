@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from typing import Any, Self
 from gputrim.common.errors import GputrimError
 from gputrim.ray_integration.hook_path import HOOK_DIR
 from gputrim.sandbox import gpu
+from gputrim.sandbox.ports import free_port
 from gputrim.sandbox.waiting import wait_for
 
 _LOOPBACK = "127.0.0.1"
@@ -47,11 +47,6 @@ class RayNode:
     gpu_memory_mib: tuple[int, ...] = (81920, 81920)  # one simulated card for each
     gpu_type: str = "A100"
     cpus: int = 16
-
-
-def free_port() -> int:
-    with socket.create_server((_LOOPBACK, 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 class RayCluster:

@@ -11,7 +11,8 @@ from gputrim.common.config.writing import Settings, merged, write_toml
 from gputrim.common.errors import GputrimError
 from gputrim.common.store.store import Store
 from gputrim.ray_integration.scheduler import CARD_SIZES
-from gputrim.sandbox.ray_cluster import RayCluster, RayNode, free_port
+from gputrim.sandbox.ports import free_port
+from gputrim.sandbox.ray_cluster import RayCluster, RayNode
 from gputrim.sandbox.waiting import wait_for
 
 

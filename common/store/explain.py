@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from gputrim.common.errors import GputrimError
+from gputrim.common.errors import UnknownJobError
 from gputrim.common.records.decisions import Explanation
 from gputrim.common.records.jobs import Job
 from gputrim.common.store.store import Store
@@ -18,8 +18,5 @@ def explain(
     entries = store.journal.find(names, {job.ticket for job in jobs if job.ticket})
     visible = tuple(entry for entry in entries if may_see(entry.decision.job.user))
     if not jobs and not visible:
-        # Another user's job and no job at all look the same.
-        raise GputrimError(
-            f"no GPU job {name!r} of yours is known; a new one appears within a minute"
-        )
+        raise UnknownJobError(name)
     return Explanation(name, visible)

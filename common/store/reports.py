@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gputrim.common.config.root import Config
 from gputrim.common.decide.supply import supply_of
-from gputrim.common.errors import GputrimError
+from gputrim.common.errors import UnknownJobError
 from gputrim.common.records.jobs import RunKey, Snapshot
 from gputrim.common.records.runs import Run, Timeline
 from gputrim.common.report.job import JobReport, job_report, pick_runs
@@ -37,10 +37,7 @@ def read_job(
     known = {run.job.key: run for run in (*queued, *store.find_runs(name))}
     runs = [live.run(key) or run for key, run in known.items() if may_see(run.job.user)]
     if not runs:
-        # Another user's job and no job at all look the same.
-        raise GputrimError(
-            f"no GPU job {name!r} of yours is known; a new one appears within a minute"
-        )
+        raise UnknownJobError(name)
     run, others = pick_runs(name, runs)
     timeline = live.timeline(run.job.key) or store.timeline(run.job.key)
     pools = supply_of(live.snapshot).pools

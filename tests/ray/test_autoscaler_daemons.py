@@ -9,7 +9,8 @@ import yaml
 from gputrim.ray_integration.autoscaler.cluster_file import read_cluster
 from gputrim.ray_integration.autoscaler.convert import converted
 from gputrim.ray_integration.hook_path import HOOK_DIR
-from gputrim.sandbox.ray_cluster import RayCluster, RayNode, free_port
+from gputrim.sandbox.ports import free_port
+from gputrim.sandbox.ray_cluster import RayCluster, RayNode
 from gputrim.sandbox.waiting import wait_for
 from support.autoscaling import cluster_file, node_type
 

@@ -19,8 +19,8 @@ from gputrim.common.service.features.listed import FEATURES
 from gputrim.common.service.service import Service
 from gputrim.sandbox.gpu import ENVIRONMENT_VARIABLE, create_cards
 from gputrim.sandbox.gpu_source import SimulatedSource
+from gputrim.sandbox.ports import free_port
 from gputrim.sandbox.waiting import wait_for
-from support.prometheus import free_port
 from support.records import job, node, run
 from support.service import ScriptedScheduler, running_service
 

@@ -11,8 +11,8 @@ from gputrim.common.service.access import Gatekeeper
 from gputrim.common.service.api import MOST_BODY_BYTES
 from gputrim.common.service.client import RefusedError, ServiceClient, ServiceUnavailableError
 from gputrim.common.service.features.why import Why
+from gputrim.sandbox.ports import free_port
 from support.needs import need
-from support.prometheus import free_port
 from support.service import ScriptedScheduler, config_in, running_service
 
 BATCH = {"node": "n1", "after": 0, "samples": [{"sequence": 5, "at": 1.0, "interval_s": 10}]}

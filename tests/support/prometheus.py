@@ -1,18 +1,13 @@
 """A real Prometheus on loopback."""
 
 import json
-import socket
 import subprocess
 from contextlib import contextmanager
 
 import httpx
 
+from gputrim.sandbox.ports import free_port
 from support.needs import need
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager
