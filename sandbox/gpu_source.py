@@ -1,5 +1,9 @@
 """The agent's view of simulated cards."""
 
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from gputrim.common.measure.source import Card, Readings
@@ -11,6 +15,7 @@ _IDLE_W, _LIMIT_W = 60.0, 400.0
 
 class SimulatedSource:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._gpus = SimulatedGpu.installed(folder)
         self._last = self._states()
 
@@ -24,10 +29,26 @@ class SimulatedSource:
 
     def _states(self) -> list[CardState]:
         states = []
-        for gpu in self._gpus:
-            with gpu.state() as card:
-                states.append(card)
+        with _driver_lock(self._folder, fcntl.LOCK_SH):
+            for gpu in self._gpus:
+                with gpu.state() as card:
+                    states.append(card)
         return states
+
+
+def blocked(folder: Path) -> AbstractContextManager[None]:
+    """Readings of these cards hang, as NVML's do on a sick driver. Jobs go on working."""
+    return _driver_lock(folder, fcntl.LOCK_EX)
+
+
+@contextmanager
+def _driver_lock(folder: Path, kind: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, kind)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _reading(index: int, card: CardState, before: CardState) -> DeviceReading:
