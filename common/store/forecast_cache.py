@@ -1,5 +1,6 @@
 """Forecasts in memory, for a process that must answer a submission without a query."""
 
+from collections import OrderedDict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,19 +14,25 @@ if TYPE_CHECKING:
 
 # Under this key stands what holds for every workload: that trimming is suspended.
 EVERY_WORKLOAD = "*"
+# About 130 MB. A workload that drops out is left alone until it has run again.
+_MOST_FORECASTS = 200_000
 
 
 class ForecastCache:
     def __init__(self) -> None:
         self._revision = 0
-        self._records: dict[str, str] = {}  # decoded only when asked for
+        self._records: OrderedDict[str, str] = OrderedDict()  # decoded only when asked for
         self._suspended: str | None = None
 
     def refresh(self, store: "Store") -> None:
-        self._revision, changed = store.forecasts(self._revision)
-        self._records.update(changed)
-        if EVERY_WORKLOAD in changed:
-            self._suspended = decode(Forecast, changed[EVERY_WORKLOAD]).suspended
+        self._revision, changed = store.forecasts(self._revision, _MOST_FORECASTS)
+        for key, record in changed.items():
+            self._records[key] = record
+            self._records.move_to_end(key)
+        while len(self._records) > _MOST_FORECASTS:
+            self._records.popitem(last=False)
+        everywhere = store.forecast(EVERY_WORKLOAD)  # by name, since it may be the oldest of all
+        self._suspended = everywhere.suspended if everywhere else None
 
     def get(self, job: Job) -> Forecast | None:
         """The workload's own forecast, else its relatives', else one from imported history."""

@@ -15,7 +15,7 @@ from gputrim.common.records.codec import decode, encode
 from gputrim.common.records.forecasts import Forecast
 from gputrim.common.records.jobs import RunKey
 from gputrim.common.records.runs import Run, Timeline
-from gputrim.common.store import tables, totals
+from gputrim.common.store import retention, tables, totals
 from gputrim.common.store.database import (
     in_batches,
     open_engine,
@@ -146,12 +146,17 @@ class Store:
             for record in streaming.scalars(query.order_by(c.ended_at)):
                 yield decode(Run, record)
 
-    def forecasts(self, after: int) -> tuple[int, dict[str, str]]:
-        """Forecasts as JSON by workload or family, and the revision to ask after next time."""
+    def forecast(self, key: str) -> Forecast | None:
+        query = select(tables.forecasts.c.record).filter_by(cluster=self.cluster, workload=key)
+        rows = self._rows(query)
+        return decode(Forecast, rows[0][0]) if rows else None
+
+    def forecasts(self, after: int, most: int) -> tuple[int, dict[str, str]]:
+        """The revision to ask after next time, and the latest forecasts as JSON, oldest first."""
         c = tables.forecasts.c
         query = select(c.revision, c.workload, c.record).where(self._here(tables.forecasts))
-        rows = self._rows(query.where(c.revision > after))
-        return max((row[0] for row in rows), default=after), {row[1]: row[2] for row in rows}
+        rows = self._rows(query.where(c.revision > after).order_by(c.revision.desc()).limit(most))
+        return rows[0][0] if rows else after, {key: record for _, key, record in reversed(rows)}
 
     def get_state(self, name: str) -> Any:
         query = select(tables.state.c.record).filter_by(cluster=self.cluster, name=name)
@@ -162,26 +167,7 @@ class Store:
         self.save(Changes(states={name: value}))
 
     def prune(self, *, runs_before: float, details_before: float) -> None:
-        self._prune_runs(runs_before)
-        timelines = tables.timelines
-        expired: list[tuple[Table, ColumnElement[bool]]] = [
-            (tables.totals, tables.totals.c.pieces == 0),
-            (tables.vacancies, tables.vacancies.c.ended_at < runs_before),
-            (timelines, timelines.c.ended_at < max(runs_before, details_before)),
-            (tables.decisions, tables.decisions.c.at < details_before),
-            (tables.forecasts, tables.forecasts.c.at < details_before),
-        ]
-        for table, condition in expired:
-            with self.engine.begin() as connection:
-                connection.execute(table.delete().where(self._here(table), condition))
-
-    def _prune_runs(self, before: float) -> None:
-        runs = tables.runs
-        expired = runs.delete().filter_by(cluster=self.cluster, closed=True)
-        charges = expired.where(runs.c.ended_at < before).returning(*totals.CHARGE_COLUMNS)
-        with self.engine.begin() as connection:
-            take_turn(connection, "totals")
-            totals.adjust(connection, self.cluster, removed=connection.execute(charges).mappings())
+        retention.prune(self.engine, self.cluster, runs_before, details_before)
 
     def _write_runs(
         self, connection: Connection, rows: Sequence[dict[str, Any]], *, replace: bool

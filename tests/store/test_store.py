@@ -12,7 +12,7 @@ from gputrim.common.records.decisions import Action, Decision, JournalEntry, Mod
 from gputrim.common.records.forecasts import Forecast
 from gputrim.common.records.jobs import State, Workload
 from gputrim.common.records.runs import Run, Timeline
-from gputrim.common.store import tables
+from gputrim.common.store import forecast_cache, tables
 from gputrim.common.store.database import SCHEMA_VERSION
 from gputrim.common.store.forecast_cache import EVERY_WORKLOAD, ForecastCache
 from gputrim.common.store.hash_key import hash_key
@@ -102,6 +102,15 @@ def test_retention_drops_old_runs_and_details_but_never_a_running_job(store):
     assert [entry.decision.job.id for entry in store.journal.find({"1", "2"})] == ["2"]
 
 
+def test_a_clock_that_is_years_ahead_from_the_start_costs_only_the_oldest_day(store):
+    runs = [run(str(n), started_at=T0 + 2 * n * DAY) for n in range(3)]
+    store.save_runs(runs)
+    store.journal.record(decision(each.job, at=each.job.ended_at) for each in runs)
+    store.prune(runs_before=T0 + 999 * DAY, details_before=T0 + 999 * DAY)
+    assert list(store.closed_runs()) == runs[1:]
+    assert [entry.decision.job.id for entry in store.journal.find({"0", "1", "2"})] == ["1", "2"]
+
+
 def test_an_action_is_claimed_once_unless_it_was_skipped(store):
     entry = JournalEntry(decision(run("1").job), Outcome.STARTED)
     later = replace(entry, decision=replace(entry.decision, at=T0 + 60))
@@ -130,6 +139,20 @@ def test_the_cache_follows_changes_falls_back_to_relatives_and_obeys_the_site_wi
         store.save(Changes(forecasts={EVERY_WORKLOAD: Forecast(suspended=reason)}))
         cache.refresh(store)
         assert cache.get(job()).suspended == reason
+
+
+def test_a_full_cache_keeps_the_latest_forecasts_and_the_site_wide_stop(store, monkeypatch):
+    monkeypatch.setattr(forecast_cache, "_MOST_FORECASTS", 2)
+    store.save(Changes(forecasts={EVERY_WORKLOAD: Forecast(suspended="too many misses")}))
+    following, restarted = ForecastCache(), ForecastCache()
+    for key in "abac":
+        store.save(Changes(forecasts={key: Forecast(last_run_at=1)}))
+        following.refresh(store)
+    restarted.refresh(store)
+    for cache in (following, restarted):
+        found = [cache.get(job(workload=Workload(key, ""))) for key in "abc"]
+        assert [forecast.last_run_at for forecast in found] == [1, None, 1]
+        assert {forecast.suspended for forecast in found} == {"too many misses"}
 
 
 def test_one_service_leads_at_a_time(store):
