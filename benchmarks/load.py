@@ -116,8 +116,8 @@ def serve(config: Config, site: Site, folded, worst_lag_s) -> None:
     service = Service(config, site, FEATURES)
     take = service.tracker.inbox.take
 
-    def counted(is_ready):
-        for node, sample in take(is_ready):
+    def counted(is_ready, now):
+        for node, sample in take(is_ready, now):
             yield node, sample
             folded.value += 1
             worst_lag_s.value = max(worst_lag_s.value, time.time() - sample.at)

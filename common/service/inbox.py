@@ -13,6 +13,7 @@ from gputrim.common.records.samples import NodeSample, Receipt, SampleBatch
 
 # About 100 MB. Past it agents keep their samples, and send them when there is room.
 _MOST_WAITING_READINGS = 100_000
+_MOST_AHEAD_S = 60
 
 
 @dataclass(slots=True)
@@ -49,17 +50,27 @@ class Inbox:
                     self.faults += sample.faults
             return Receipt(received=cursor.received, saved=cursor.saved, at=now)
 
-    def take(self, is_ready: Callable[[NodeSample], bool]) -> Iterator[tuple[str, NodeSample]]:
+    def take(
+        self, is_ready: Callable[[NodeSample], bool], now: float
+    ) -> Iterator[tuple[str, NodeSample]]:
         """Each node's samples in order, up to its first that is not ready."""
         with self._lock:
             cursors = list(self._cursors.items())
         for node, cursor in cursors:
-            while cursor.waiting and is_ready(cursor.waiting[0]):
+            while cursor.waiting:
+                sample = cursor.waiting[0]
+                # A clock has moved. It belongs to no known time, and waiting would block the node.
+                misdated = sample.at > now + _MOST_AHEAD_S
+                if not misdated and not is_ready(sample):
+                    break
                 with self._lock:
-                    sample = cursor.waiting.popleft()
+                    cursor.waiting.popleft()
                     self._waiting_readings -= _readings(sample)
-                cursor.folded, cursor.folded_at = sample.sequence, sample.at
-                yield node, sample
+                    self.faults += misdated
+                cursor.folded = sample.sequence
+                if not misdated:
+                    cursor.folded_at = sample.at
+                    yield node, sample
 
     def folded_at(self, node: str) -> float | None:
         """None if no agent has ever reported from there."""
@@ -73,6 +84,14 @@ class Inbox:
     def positions(self) -> dict[str, tuple[int, float]]:
         with self._lock:
             return {node: (c.folded, c.folded_at) for node, c in self._cursors.items()}
+
+    def forget_nodes(self, silent_since: float) -> None:
+        """One that comes back starts afresh: its agent has dropped what was saved."""
+        with self._lock:
+            for node, cursor in list(self._cursors.items()):
+                if cursor.folded_at < silent_since and cursor.saved == cursor.received:
+                    del self._cursors[node]
+                    self._newest.pop(node, None)
 
     def mark_saved(self, positions: Mapping[str, tuple[int, float]]) -> None:
         for node, (sequence, _) in positions.items():

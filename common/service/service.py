@@ -29,6 +29,7 @@ F = TypeVar("F", bound=Feature)
 
 _FOLD_EVERY_S = 1.0
 _PRUNE_EVERY_S = 3600
+_FORGET_NODES_AFTER_S = 2 * 86400  # an autoscaler never uses a name again
 
 
 class AnotherServiceError(GputrimError):
@@ -150,6 +151,7 @@ class Service:
         self.store.prune(
             runs_before=now - keep.keep_runs_s, details_before=now - keep.keep_details_s
         )
+        self.tracker.inbox.forget_nodes(silent_since=now - _FORGET_NODES_AFTER_S)
 
     @contextmanager
     def _step(self, name: str) -> Iterator[None]:

@@ -33,6 +33,11 @@ class _Open:
     vanished_at: float | None = None
     saved: bool = False
 
+    def vanish(self, at: float) -> None:
+        """It has left the queue, and the history has yet to say how it ended."""
+        self.vanished_at, ended_at = at, max(at, self.job.key.started_at)
+        self.job = replace(self.job, state=State.INTERRUPTED, ended_at=ended_at)
+
 
 class Tracker:
     def __init__(self, store: Store, config: Config, now: float) -> None:
@@ -92,17 +97,19 @@ class Tracker:
                 if job.key not in self._closed:
                     self._note(job)
             listed = {job.key for job in running}
+            set_back_s = max(self._snapshot_at - snapshot.at, 0)
             for key, entry in self._open.items():
-                if key not in listed and entry.job.ended_at is None:
-                    entry.vanished_at = snapshot.at
-                    entry.job = _vanished(entry.job, snapshot.at)
+                if entry.vanished_at is not None and set_back_s:
+                    entry.vanish(entry.vanished_at - set_back_s)  # so that its end is asked for
+                elif key not in listed and entry.job.ended_at is None:
+                    entry.vanish(snapshot.at)
         self._index()
         self._snapshot_at = snapshot.at
         if snapshot.ended_complete:
             self._ended_until = snapshot.at
 
     def fold(self, now: float) -> None:
-        for node, sample in self.inbox.take(lambda sample: self._is_ready(sample, now)):
+        for node, sample in self.inbox.take(self._is_ready, now):
             entries = {id(entry): entry for entry in self._by_node.get(node, ())}
             for host in sample.jobs:
                 unplaced = (e for e in self._by_id.get(host.job_id, ()) if not e.job.slots)
@@ -177,9 +184,9 @@ class Tracker:
                 by_node[node].append(entry)
         self._by_node, self._by_id = dict(by_node), dict(by_id)
 
-    def _is_ready(self, sample: NodeSample, now: float) -> bool:
+    def _is_ready(self, sample: NodeSample) -> bool:
         if sample.at > self._snapshot_at:
-            return sample.at > now + 60  # a clock has moved; waiting would block the node
+            return False
         if self._snapshot_at - sample.at > 2 * self._config.service.interval_s + 5:
             return True
         # A job that came and went between two looks may not have reached the history yet.
@@ -200,10 +207,6 @@ class Tracker:
             first_report_s = 3 * self._config.agent.interval_s + 2 * self._config.service.interval_s
             return now - max(ended_at, self._started_at) > first_report_s + 10
         return True
-
-
-def _vanished(job: Job, at: float) -> Job:
-    return replace(job, state=State.INTERRUPTED, ended_at=max(at, job.key.started_at))
 
 
 def _still_running(job: Job) -> Job:

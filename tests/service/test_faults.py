@@ -256,3 +256,41 @@ def test_a_run_that_ends_after_the_clock_came_back_is_still_stored(sqlite_site, 
     site.send(1, 10)
     site.service.tick()
     assert site.measured_s() == 100
+
+
+def test_a_run_that_left_while_the_clock_was_ahead_gets_its_true_end(sqlite_site, monkeypatch):
+    site, true_now = sqlite_site, time.time()
+    site.start().tick()
+    site.send(1, 10)
+    site.end_job()
+    for elapsed_s, ahead_s in ((0, 86400), (1000, 86400), (1030, 0), (1060, 0)):
+        monkeypatch.setattr(time, "time", lambda at=true_now + elapsed_s + ahead_s: at)
+        site.service.tick()
+    assert site.measured_s() == 100
+
+
+def test_a_sample_dated_in_the_future_is_dropped_and_holds_up_no_other(sqlite_site):
+    site = sqlite_site
+    site.start()
+    site.start_at += 86400
+    site.send(1, 2)
+    site.start_at -= 86400
+    site.send(3, 10, after=2)
+    site.service.tick()
+    site.end_job()
+    site.service.tick()
+    assert site.measured_s() == 80
+    assert site.service.tracker.inbox.faults == 2
+
+
+def test_a_node_that_is_long_gone_is_forgotten_but_not_its_unsaved_samples(sqlite_site):
+    site = sqlite_site
+    inbox = site.start().tracker.inbox
+    site.send(1, 3)
+    site.service.tick()
+    inbox.forget_nodes(silent_since=time.time())
+    assert list(inbox.newest()) == ["n1"]
+    inbox.mark_saved(inbox.positions())
+    inbox.forget_nodes(silent_since=time.time())
+    assert inbox.newest() == inbox.positions() == {}
+    assert [site.send(4, 5, after=3), site.send(4, 5)] == [(0, 0), (5, 0)]
