@@ -43,7 +43,7 @@ def _ask(client: ServiceClient, request: object, patience_s: float) -> Any:
         try:
             return client.post("/v1/keep", request)
         except RefusedError as error:
-            if error.status != HTTPStatus.NOT_FOUND or time.monotonic() > deadline:
+            if error.status != HTTPStatus.TOO_EARLY or time.monotonic() > deadline:
                 raise
         if not told:
             typer.echo("No such job yet; waiting for the next look at the queue.", err=True)

@@ -83,6 +83,8 @@ def main() -> None:
         build_app(sys.argv[1:])(prog_name="gputrim")
     except GputrimError as error:
         sys.exit(f"gputrim: {error}")
+    except OSError as error:  # a full disk, a closed folder: the system's words name the cause
+        sys.exit(f"gputrim: {error}")
     except ModuleNotFoundError as error:
         library = str(error.name).partition(".")[0]
         if library not in EXTRAS:

@@ -1,5 +1,6 @@
 """The HTTP API: samples in, metrics out, and the features' routes."""
 
+import asyncio
 import math
 import time
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from pydantic import ValidationError
 from sqlalchemy.exc import DBAPIError
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -41,10 +43,15 @@ def build_api(service: Service) -> FastAPI:
     async def health() -> dict[str, float | None]:
         return {"looked_at": service.snapshot.at or None}
 
+    # Anyone may scrape. A crowd must not take every thread, nor keep a token's holder waiting.
+    scraping = {with_names: asyncio.Lock() for with_names in (False, True)}
+
     @app.get("/metrics")
-    def metrics(request: Request) -> Response:
+    async def metrics(request: Request) -> Response:
         view = _View(service.registry, gatekeeper.may_see_names(request))
-        return Response(generate_latest(view), media_type=CONTENT_TYPE_LATEST)
+        async with scraping[view.with_names]:
+            text = await run_in_threadpool(generate_latest, view)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/v1/samples")
     async def samples(request: Request, caller: CallerParam) -> Response:

@@ -44,8 +44,9 @@ class ServiceClient:
         http = self._http = self._http or self._connect()
         request = http.build_request(method, path, content=body, params=params or None)
         request.headers["content-type"] = "application/json"
+        token = operator_token(self._config)
         try:
-            if token := operator_token(self._config):
+            if token:
                 request.headers["authorization"] = f"Bearer {token}"
             elif not self._is_local:
                 request.headers["authorization"] = self._munge(request)

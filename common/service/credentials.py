@@ -36,9 +36,14 @@ def operator_token(config: Config) -> str | None:
 
 def read_token(path: Path | None) -> str | None:
     try:
-        return (path.read_text(encoding="utf-8-sig").strip() or None) if path else None
+        token = path.read_text(encoding="utf-8-sig", errors="replace").strip() if path else ""
     except OSError:
         return None
+    if not (token.isascii() and token.isprintable()):
+        raise GputrimError(
+            f"{path} must hold one line of plain text, as from: openssl rand -hex 32"
+        )
+    return token or None
 
 
 def request_digest(method: str, target: bytes, body: bytes) -> bytes:

@@ -112,3 +112,12 @@ def test_a_wrong_setting_is_named(tmp_path, settings):
         running_service(config, ScriptedScheduler()),
     ):
         pass
+
+
+@pytest.mark.parametrize("secret", [b"\xff\x00secret", b"secret\nsecret\n"])
+def test_a_token_that_cannot_be_sent_is_refused_without_showing_it(tmp_path, secret):
+    config = config_in(tmp_path, service=settings_in(tmp_path))
+    config.service.token_file.write_bytes(secret)
+    with pytest.raises(GputrimError, match="must hold one line of plain text") as caught:
+        ServiceClient(config).get("/health")
+    assert "secret" not in str(caught.value).removeprefix(str(tmp_path))

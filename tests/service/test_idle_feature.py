@@ -115,7 +115,8 @@ def test_a_keep_survives_a_restart_and_expires(site, job):
 @pytest.mark.parametrize(
     ("caller", "request_", "status", "words"),
     [
-        (Caller("bob"), {}, 404, "no GPU job '7_1' of yours"),
+        (Caller("bob"), {"job": "1"}, 404, "no GPU job '1' of yours"),
+        (Caller("bob"), {"job": "999"}, 425, "no GPU job '999' of yours"),
         (Caller("bob", is_operator=True), {}, 200, "bob"),
         (Caller("alice"), {"for_s": 86401}, 400, "at most 1d"),
         (Caller("alice"), {"reason": " "}, 400, "give a reason"),

@@ -3,6 +3,7 @@
 import threading
 import time
 from dataclasses import asdict
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, HTTPException
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field
 from gputrim.common.decide.idle import Keep
 from gputrim.common.errors import GputrimError
 from gputrim.common.records.decisions import Action, Decision, Policy
+from gputrim.common.records.jobs import Snapshot
 from gputrim.common.report.text import printable
 from gputrim.common.service.access import Caller, CallerParam
 from gputrim.common.service.feature import Feature
@@ -57,7 +59,8 @@ class Keeps(Feature):
         ]
         if not jobs:
             whose = "" if caller.is_operator else " of yours"
-            raise HTTPException(404, f"no GPU job {request.job!r}{whose} is running or waiting")
+            status = HTTPStatus.TOO_EARLY if _may_be_new(request.job, snapshot) else 404
+            raise HTTPException(status, f"no GPU job {request.job!r}{whose} is running or waiting")
         now = time.time()
         keep = Keep(
             job_ref=request.job,
@@ -82,3 +85,13 @@ class Keeps(Feature):
         )
         self.service.executor.record([decision])
         return keep
+
+
+def _may_be_new(name: str, snapshot: Snapshot) -> bool:
+    """Whether the next look could still find it. Slurm's ids rise; Ray's say nothing."""
+    number = name.partition("_")[0]
+    jobs = (*snapshot.running, *snapshot.pending, *snapshot.ended)
+    return not (
+        number.isdecimal()
+        and any(job.id.isdecimal() and int(job.id) >= int(number) for job in jobs)
+    )
