@@ -34,6 +34,7 @@ class Assessment:
     rested_s: float = 0.0  # measured time with no sign of work on any GPU
     sign_at: float | None = None  # the last sign of any kind
     worked_at: float = 0.0  # the last work on a GPU, or rise of its own counter
+    still_since: float = 0.0  # the last of those, growth on a card, or gap in its measurements
     holds_memory: bool = True  # GPU memory is in use, or is not known to be free
 
 
@@ -55,7 +56,8 @@ def assess(job: Job, watch: Watch, settings: IdleSettings, now: float) -> Assess
         part.activity.is_fresh(now, settings.max_gap_s) for part in parts
     )
     seen_at = min(part.activity.seen_at for part in (parts if complete else fresh.values()))
-    since = max(watch.memory_grew_at, *[part.activity.quiet_since for part in parts])
+    grew_at = max(part.grew_at for part in parts)
+    since = max(grew_at, *[part.activity.quiet_since for part in parts])
     silent_s = max(0.0, seen_at - since) if complete else 0.0
     card_sign_at = max(card.activity.sign_at or 0.0 for card in cards.values())
 
@@ -71,8 +73,9 @@ def assess(job: Job, watch: Watch, settings: IdleSettings, now: float) -> Assess
     wasted = (Activity.NEVER_USED, Activity.ABANDONED)
     unused = tuple(slot for slot, activity in gpus.items() if activity in wasted)
 
-    stalled_since = max(part.progress.quiet_since for part in parts)
-    if resting in wasted or silent_s >= settings.server_after_s:
+    stalled_since = max(grew_at, *[part.progress.quiet_since for part in parts])
+    forgotten = resting is Activity.SERVER_WAITING and silent_s >= settings.server_after_s
+    if resting in wasted or forgotten:
         activity, unused = resting, job.slots
     elif complete and seen_at - stalled_since >= patience_s and _spins(cards, patience_s):
         activity, since, unused = Activity.HUNG, stalled_since, job.slots
@@ -83,6 +86,7 @@ def assess(job: Job, watch: Watch, settings: IdleSettings, now: float) -> Assess
     else:
         activity = Activity.WORKING if Activity.WORKING in gpus.values() else resting
     host_sign_at = max(host.activity.sign_at or 0.0 for host in hosts)
+    counted_at = max(host.counted_at for host in hosts)
     return Assessment(
         activity=activity,
         gpus=gpus,
@@ -92,8 +96,11 @@ def assess(job: Job, watch: Watch, settings: IdleSettings, now: float) -> Assess
         silent_s=silent_s,
         rested_s=min(card.activity.quiet_s for card in fresh.values()),
         sign_at=max(card_sign_at, host_sign_at) or None,
-        worked_at=max(watch.counted_at, *[c.progress.sign_at or 0.0 for c in cards.values()]),
-        holds_memory=any(card.memory_mib != 0 for card in cards.values()),
+        worked_at=max(counted_at, *[card.progress.sign_at or 0.0 for card in cards.values()]),
+        still_since=max(
+            counted_at, *[max(card.grew_at, card.progress.quiet_since) for card in cards.values()]
+        ),
+        holds_memory=not all(card.is_empty for card in cards.values()),
     )
 
 

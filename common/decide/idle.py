@@ -19,6 +19,7 @@ from gputrim.common.records.jobs import Job, Kind, RunKey, Snapshot
 
 _HOUR_S = 3600
 _MAX_REPRIEVES = 3
+_RETRY_S = 900  # a warning that keeps failing to go out is one decision for this long
 _SILENT = (Activity.NEVER_USED, Activity.ABANDONED, Activity.SERVER_WAITING)
 # These live and die with their siblings; the tasks of a Slurm array do not.
 _SOCIAL = (Kind.ACTOR, Kind.SERVICE, Kind.RESERVATION)
@@ -40,12 +41,9 @@ class Warned:
     at: float
     mode: Mode  # a warning that was only advised was never delivered
     since: float  # the idle spell that it is about
+    occasion: str
     signalled_at: float | None = None
     released_at: float | None = None
-
-    @property
-    def occasion(self) -> str:
-        return f"{self.at:.3f}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,8 +51,12 @@ class Case:
     """What the policy remembers about one attempt."""
 
     warned: Warned | None = None
+    lapsed: int = 0  # warnings that no longer stand
     reprieves: int = 0  # warnings that it answered with work; each doubles the patience
     reported: tuple[Activity, ...] = ()
+
+    def unwarned(self) -> "Case":
+        return replace(self, warned=None, lapsed=self.lapsed + 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,17 +131,20 @@ class _Pass:
         self.kept = {(keep.job_ref, keep.owner) for keep in keeps if keep.until > self.now}
         self.before = state.cases
         self.cases: dict[RunKey, Case] = {}
-        self.releases = [(at, mode) for at, mode in state.releases if self.now - at < _HOUR_S]
+        # What is dated after now came before the clock was set back, and counts from now.
+        self.releases = [
+            (min(at, self.now), mode) for at, mode in state.releases if self.now - at < _HOUR_S
+        ]
         self.decisions: list[Decision] = []
         self.idle_gpus: dict[RunKey, float] = {}
         # An outage outlasts the jobs that it hit, so a halt holds until some GPU is seen to work.
         dark = not any(Activity.WORKING in seen.gpus.values() for seen in assessments.values())
         mass_idle = _is_mass_idle(snapshot.running, assessments, self.settings)
         self.halted = mass_idle or (state.halted and dark)
-        self.outage = state.outage
+        began, ended = self.outage = min(state.outage[0], self.now), min(state.outage[1], self.now)
         if self.halted and dark:
-            goes_on = self.now - state.outage[1] <= self.settings.mass_idle_window_s
-            self.outage = (state.outage[0] if goes_on else self.now, self.now)
+            goes_on = self.now - ended <= self.settings.mass_idle_window_s
+            self.outage = (began if goes_on else self.now, self.now)
         self.stirring = {
             job.array_id
             for job in snapshot.running
@@ -182,8 +187,8 @@ class _Pass:
         """Withdraws the warning unless everything that it said still holds."""
         if warned.released_at is not None and warned.mode is Mode.ENFORCE:
             # If the release did not take, start again from the warning.
-            lingers = self.now - warned.released_at > max(self.settings.grace_s, 60)
-            return replace(case, warned=None) if lingers else case
+            lingers = abs(self.now - warned.released_at) > max(self.settings.grace_s, 60)
+            return case.unwarned() if lingers else case
         if exempt:
             why = "it is exempt"
         elif mode is not warned.mode:
@@ -204,14 +209,14 @@ class _Pass:
             return case
         reason = notices.withdrawal(why, too_late=warned.released_at is not None)
         self._decide(Action.WITHDRAW, job, warned.mode, reason, warned.occasion)
-        return replace(case, warned=None)
+        return case.unwarned()
 
     def _is_checkpointing(self, seen: Assessment, warned: Warned) -> bool:
         """The host may stir to write the checkpoint. The GPUs may not, and nothing may later."""
         return (
             warned.signalled_at is not None
             and seen.activity is not Activity.NOT_MEASURED
-            and seen.worked_at <= warned.since
+            and seen.still_since <= warned.since
             and warned.signalled_at < seen.since <= warned.signalled_at + self.settings.checkpoint_s
         )
 
@@ -227,7 +232,8 @@ class _Pass:
             case = replace(case, reported=(*case.reported, seen.activity))
         if spared or not due:
             return case
-        warned = Warned(at=self.now, mode=mode, since=seen.since)
+        occasion = f"{case.lapsed} {self.now // _RETRY_S:.0f}"
+        warned = Warned(at=self.now, mode=mode, since=seen.since, occasion=occasion)
         reason = notices.warning(job, seen, self.config)
         self._decide(Action.WARN, job, mode, reason, warned.occasion)
         return replace(case, warned=warned)
@@ -292,10 +298,8 @@ class _Pass:
             self.cases[job.key] = replace(self.cases[job.key], warned=warned)
 
     def _has_saved(self, job: Job, warned: Warned) -> bool:
-        if not job.wants_checkpoint:
-            return True
         if warned.signalled_at is None:
-            return False
+            return not job.wants_checkpoint
         seen = self.assessments[job.key]
         return seen.seen_at >= max(warned.signalled_at, seen.since) + self.settings.checkpoint_s
 

@@ -40,6 +40,8 @@ class Trace:
     sign_at: float | None = None
 
     def see(self, at: float, interval_s: float, sign: bool, max_gap_s: float) -> None:
+        if at <= self.seen_at:
+            self._rewind(at - interval_s)
         gap_s = at - interval_s - self.seen_at
         self.missed_s = max(0.0, self.missed_s + gap_s)
         allowed_s = max_gap_s + _MISSING_SHARE * (at - self.quiet_since)
@@ -56,7 +58,16 @@ class Trace:
         return self.seen_at - self.quiet_since
 
     def is_fresh(self, now: float, max_gap_s: float) -> bool:
-        return now - self.seen_at <= self.interval_s + max_gap_s
+        """What is dated after `now` was seen before a clock moved, and is of unknown age."""
+        return -self.interval_s <= now - self.seen_at <= self.interval_s + max_gap_s
+
+    def _rewind(self, to: float) -> None:
+        """Samples come again after a restart, and from the past after a clock is set back.
+
+        The two look alike. Going back is right for both, while skipping them would hide work.
+        """
+        self.seen_at, self.quiet_since = to, min(self.quiet_since, to)
+        self.sign_at = self.sign_at and min(self.sign_at, to)
 
 
 @dataclass(slots=True)
@@ -65,15 +76,29 @@ class Part:
 
     activity: Trace = field(default_factory=Trace)
     progress: Trace = field(default_factory=Trace)  # activity that a hung job would not show
-    memory_mib: float | None = None
+    memory_mark_mib: float | None = None
+    is_empty: bool = False  # known to hold no memory
+    grew_at: float = 0.0
+    counted_at: float = 0.0  # when the job's own counter of samples, tokens or requests last rose
+
+    def see(self, at: float, memory_mib: float | None, *, counted: bool = False) -> None:
+        """Comes before its traces see the sample. The mark moves in steps, so growth adds up."""
+        if at <= self.activity.seen_at:
+            self.memory_mark_mib, self.grew_at = None, min(self.grew_at, at)
+        self.counted_at = at if counted else min(self.counted_at, at)
+        self.is_empty, mark_mib = memory_mib == 0, self.memory_mark_mib
+        if memory_mib is None:
+            return
+        if not mark_mib or not memory_mib or abs(memory_mib - mark_mib) >= _MEMORY_STEP_MIB:
+            self.memory_mark_mib = memory_mib
+            if mark_mib is not None and memory_mib > mark_mib:
+                self.grew_at = at
 
 
 @dataclass(slots=True)
 class Watch:
     cards: dict[str, dict[int, Part]] = field(default_factory=dict)  # by node and index
     hosts: dict[str, Part] = field(default_factory=dict)
-    memory_grew_at: float = 0.0
-    counted_at: float = 0.0  # when its own counter of samples, tokens or requests last rose
     contradicted_at: float | None = None  # one counter said busy and another said idle
     serves_requests: bool = False
     empty: Trace = field(default_factory=Trace)  # a reservation in which nothing runs
@@ -83,7 +108,8 @@ class Watch:
     def see(self, moment: Moment, settings: IdleSettings, *, may_be_vacant: bool = False) -> None:
         """No process on a node may mean a quiet job, or an agent that cannot find processes.
 
-        It counts as quiet if the job is found on another node, or `may_be_vacant`.
+        It counts as quiet if the job is found on another node, or `may_be_vacant`, but never
+        beside a process of the job's on a card.
         """
         node, at, interval_s = moment.node, moment.at, moment.interval_s
         for gpu in moment.gpus:
@@ -92,9 +118,10 @@ class Watch:
             self.found_on, self.found_at = node, at
             self.serves_requests |= moment.host.serves_requests
             self.see_host(node, at, interval_s, _of_host(moment.host), settings)
-        elif may_be_vacant or (
-            self.found_on != node and at - self.found_at <= interval_s + settings.max_gap_s
-        ):
+            return
+        lately = abs(at - self.found_at) <= interval_s + settings.max_gap_s
+        vacant = may_be_vacant or (self.found_on != node and lately)
+        if vacant and not any(gpu.processes for gpu in moment.gpus):
             self.see_host(node, at, interval_s, {"cpu_cores": 0, "io_mib_s": 0}, settings)
 
     def card(self, slot: Slot) -> Part | None:
@@ -106,9 +133,7 @@ class Watch:
         card = self.card(slot) or self.cards.setdefault(slot.node, {}).setdefault(
             slot.gpu_index, Part()
         )
-        if at <= card.activity.seen_at:
-            return
-        self._see_memory(card, at, reading.get("memory_mib"))
+        card.see(at, reading.get("memory_mib"))
         busy, sm_activity = reading.get("busy"), reading.get("sm_activity")
         active = any((reading.get(name) or 0.0) > floor for name, floor in _FLOORS.items())
         if not active and busy is None and sm_activity is None:
@@ -122,33 +147,15 @@ class Watch:
         self, node: str, at: float, interval_s: float, reading: Reading, settings: IdleSettings
     ) -> None:
         host = self.hosts.get(node) or self.hosts.setdefault(node, Part())
-        if at <= host.activity.seen_at:
-            return
-        self._see_memory(host, at, reading.get("host_memory_mib"))
         cpu_cores, io_mib_s = reading.get("cpu_cores"), reading.get("io_mib_s")
         counted = (reading.get("work_per_s") or 0.0) > 0
-        if counted:
-            self.counted_at = max(self.counted_at, at)
+        host.see(at, reading.get("host_memory_mib"), counted=counted)
         # A rank that waits in a collective spins its CPU, so CPU time alone is not progress.
         progress = counted or (io_mib_s or 0.0) > settings.io_mib_s_above
         active = progress or (cpu_cores or 0.0) > settings.cpu_cores_above
         if active or (cpu_cores is not None and io_mib_s is not None):
             host.activity.see(at, interval_s, active, settings.max_gap_s)
             host.progress.see(at, interval_s, progress, settings.max_gap_s)
-
-    def _see_memory(self, part: Part, at: float, memory_mib: float | None) -> None:
-        """Slow growth adds up, because the mark moves only in steps."""
-        if memory_mib is None:
-            return
-        if part.memory_mib is None or memory_mib == 0 or part.memory_mib == 0:
-            grew = part.memory_mib == 0 and memory_mib > 0
-        elif abs(memory_mib - part.memory_mib) >= _MEMORY_STEP_MIB:
-            grew = memory_mib > part.memory_mib
-        else:
-            return
-        part.memory_mib = memory_mib
-        if grew:
-            self.memory_grew_at = max(self.memory_grew_at, at)
 
 
 def _of_card(gpu: DeviceReading) -> Reading:

@@ -4,6 +4,7 @@ from gputrim.common.config.idle import IdleSettings
 from gputrim.common.decide.activity import Activity, assess_run
 from gputrim.common.records.jobs import Slot
 from gputrim.common.records.runs import Timeline
+from gputrim.common.records.samples import ProcessReading
 from support.idling import (
     CPU_ONLY,
     LOADING,
@@ -64,6 +65,13 @@ def test_a_node_without_a_process_is_still_seen():
     cluster = Idling(two_nodes).run(40, ([WORK[0], card()], {"a": host(2)}))
     assert cluster.seen.unused == (Slot("b", 0),)
     assert cluster.run(46, (card(), {"a": host()})).released == ["1"]
+
+
+def test_a_node_is_not_vacant_while_the_job_has_a_process_on_its_card():
+    two_nodes = running(gpus=2, slots=(Slot("a", 0), Slot("b", 0)))
+    held = card(processes=(ProcessReading(pid=7, job_id="1"),))
+    cluster = Idling(two_nodes).run(60, (held, {"a": host()}))
+    assert cluster.seen.activity is Activity.NOT_MEASURED
 
 
 def test_counters_that_disagree_are_noted():

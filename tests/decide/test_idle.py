@@ -238,21 +238,105 @@ def test_one_array_that_falls_idle_is_no_outage():
     assert len(cluster.released) == 8
 
 
-DOINGS = [WORK, CPU_ONLY, LOADING, SILENT, SILENT, UNTOUCHED, STUCK, NO_SAMPLE]
+def test_a_pause_is_not_charged_for_outlasting_a_servers_wait():
+    cluster = played([(5, WORK), (180, SILENT)], abandoned_after_s="4h")
+    assert (cluster.steps, cluster.review.idle_gpus) == ([], {})
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(st.tuples(st.integers(1, 50), st.sampled_from(DOINGS)), max_size=8))
-def test_a_release_follows_unbroken_measured_silence_and_a_standing_warning(phases):
-    cluster = played(phases)
-    minutes = [doing for count, doing in phases for _ in range(count)]
-    for place, (minute, action) in enumerate(cluster.steps):
-        if action == "release":
-            warned_at, earlier = cluster.steps[place - 1]
-            assert earlier == "warn"
-            assert minute - warned_at >= 15
-            signs = [
-                doing for doing in minutes[minute - 25 : minute] if doing not in (SILENT, UNTOUCHED)
-            ]
-            assert minute >= 25
-            assert signs in ([], [NO_SAMPLE], [NO_SAMPLE] * 2)  # lone lost samples
+def test_memory_that_is_no_longer_known_may_be_unsaved_state():
+    unknown = card(memory_mib=None), host()
+    cluster = played([(5, UNTOUCHED), (90, unknown)], running(kind=Kind.INTERACTIVE))
+    assert cluster.steps == [(30, "report")]
+
+
+def test_a_job_that_looks_hung_but_grows_is_at_work():
+    phases = [(1, (STUCK[0], host(1, host_memory_mib=100 * n))) for n in range(1, 99)]
+    assert played(phases, release_hung=True).steps == []
+
+
+def test_a_gap_is_not_taken_for_the_checkpoint():
+    cluster = played([(45, SILENT)], running(wants_checkpoint=True)).unreviewed(3, NO_SAMPLE)
+    assert cluster.run(20).steps[2:] == [(49, "withdraw")]
+
+
+def test_a_signalled_job_gets_its_time_although_a_restart_forgot_that_it_asked():
+    cluster = played([(45, SILENT)], running(wants_checkpoint=True))
+    cluster.jobs = [running()]
+    assert cluster.run(10).steps[2:] == [(50, "release")]
+
+
+@pytest.mark.parametrize("doing", [WORK, CPU_ONLY, NO_SAMPLE])
+def test_a_clock_that_is_set_back_hides_neither_work_nor_a_dead_agent(doing):
+    cluster = played([(120, SILENT)], pending=()).jump(-30)
+    cluster.pending = waiting()
+    assert [action for _, action in cluster.run(20, doing).steps] == ["warn", "withdraw"]
+
+
+def test_idle_release_goes_on_after_a_clock_was_a_year_ahead():
+    year = 365 * 24 * 60
+    cluster = Idling(running("1"), running("2"), max_releases_per_hour=1).jump(year).run(50)
+    assert cluster.released == ["1"]
+    assert cluster.jump(-year).run(65).released == ["1", "2"]
+
+
+def test_samples_that_come_again_after_a_restart_change_nothing():
+    cluster = played([(5, WORK), (2, SILENT)]).jump(-4).unreviewed(2, WORK).unreviewed(2)
+    cluster.run(35).jump(-5).unreviewed(5)
+    assert cluster.run(20).steps == [(35, "warn"), (50, "release")]
+
+
+def test_a_warning_that_fails_to_go_out_is_the_same_decision_and_a_second_one_is_not():
+    cluster = played([(30, SILENT)])
+    cluster.state = replace(cluster.state, cases={})
+    cluster.run(1).keeps = [Keep(job_ref="1", owner="alice", until=T0 + 1950, reason="r", by="")]
+    first, retried, _, second = cluster.run(2).decisions
+    assert first.occasion == retried.occasion != second.occasion
+
+
+QUIET = (SILENT, UNTOUCHED)
+DOINGS = st.sampled_from([WORK, CPU_ONLY, LOADING, *QUIET * 4, STUCK, NO_SAMPLE])
+EPISODES = st.tuples(
+    st.integers(1, 50),
+    DOINGS,
+    st.sampled_from([True, True, True, False]),  # whether the service is there meanwhile
+    st.sampled_from([0, 0, 0, 0, -3, -20, -600, 3, 600]),  # by how much its clock jumps first
+    st.booleans(),  # whether anybody waits
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(EPISODES, max_size=8), st.booleans())
+def test_a_release_follows_unbroken_measured_silence_and_a_standing_warning(episodes, signalled):
+    cluster, minutes, warned = Idling(running(wants_checkpoint=signalled)), [], None
+    for count, doing, reviewed, jump, needed in episodes:
+        cluster.jump(jump).pending = waiting(needed)
+        for _ in range(count):
+            minutes.append(doing)
+            if not reviewed:
+                cluster.unreviewed(1, doing)
+                continue
+            for decision in cluster.run(1, doing).review.decisions:
+                if decision.action is Action.CHECKPOINT or (
+                    decision.action is Action.RELEASE and not signalled
+                ):
+                    assert len(minutes) - warned >= 15
+                    signs = [each for each in minutes[-25:] if each not in QUIET]
+                    assert signs in ([], [NO_SAMPLE], [NO_SAMPLE] * 2)  # lone lost samples
+                elif decision.action is Action.RELEASE:
+                    assert WORK not in minutes[warned:]
+                    assert all(each in (*QUIET, NO_SAMPLE) for each in minutes[-5:])
+                elif decision.action is not Action.REPORT:
+                    warned = len(minutes) if decision.action is Action.WARN else None
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.integers(0, 3), st.booleans())
+def test_no_hour_sees_more_releases_than_the_cap_nor_any_decision_twice(work_min, cap, needed):
+    jobs = [running(str(id), array_id="7") for id in range(len(work_min))]
+    cluster = Idling(*jobs, max_releases_per_hour=cap, only_when_needed=needed)
+    for minute in range(160):
+        cluster.run(1, **{f"j{id}": WORK for id, until in enumerate(work_min) if minute < until})
+    times = [minute for minute, action in cluster.steps if action == "release"]
+    assert all(later - at >= 60 for at, later in zip(times, times[cap:], strict=False))
+    assert len(times) >= min(cap, len(jobs))
+    assert len({(d.job.id, d.action) for d in cluster.decisions}) == len(cluster.decisions)

@@ -52,12 +52,23 @@ class Idling:
         self.keeps, self.decisions, self.watches = [], [], {}
         self.state, self.now = IdleState(), T0
 
-    def run(self, minutes, doing=SILENT, **by_job_id):
-        """`by_job_id` is like `j2=WORK`. Released jobs leave."""
+    def jump(self, minutes):
+        """Moves the clock, although no time passes."""
+        self.now += 60 * minutes
+        return self
+
+    def unreviewed(self, minutes, doing=SILENT, **by_job_id):
+        """Samples that the service gets all at once, as when it or the agent was away."""
         for _ in range(minutes):
             self.now += 60
             for each in self.jobs:
                 self._sample(each, by_job_id.get(f"j{each.id}", doing))
+        return self
+
+    def run(self, minutes, doing=SILENT, **by_job_id):
+        """`by_job_id` is like `j2=WORK`. Released jobs leave."""
+        for _ in range(minutes):
+            self.unreviewed(1, doing, **by_job_id)
             self.assessments = {
                 each.key: assess(each, self.watches[each.key], self.config.idle, self.now)
                 for each in self.jobs
