@@ -17,10 +17,10 @@ def command(config_file: ConfigOption = None) -> None:
     stop = until_signalled()
     integration = importlib.import_module(f"gputrim.{config.scheduler}_integration.job_finder")
     finder = integration.job_finder(config)
-    Agent(config, _source(config.agent, config.agent.node or finder.node), finder).run(stop)
+    Agent(config, _source(config.agent), finder).run(stop)
 
 
-def _source(settings: AgentSettings, node: str) -> GpuSource:
+def _source(settings: AgentSettings) -> GpuSource:
     if settings.source == "simulated":
         from gputrim.sandbox.gpu_source import SimulatedSource
 
@@ -32,7 +32,7 @@ def _source(settings: AgentSettings, node: str) -> GpuSource:
 
         if not settings.dcgm_prometheus_url:
             raise GputrimError('agent.dcgm_prometheus_url must be set with source = "dcgm"')
-        return DcgmSource(settings.dcgm_prometheus_url, settings.dcgm_host_label, node)
+        return DcgmSource(settings.dcgm_prometheus_url)
     from gputrim.common.measure.nvml import NvmlSource
 
     return NvmlSource()

@@ -17,8 +17,6 @@ class AgentSettings(Section):
     """Where GPU readings come from."""
     dcgm_prometheus_url: str | None = None
     """With `source = "dcgm"`: the Prometheus that scrapes dcgm-exporter."""
-    dcgm_host_label: str = "Hostname"
-    """With `source = "dcgm"`: the label that holds the node's name."""
     simulated_gpus_dir: Path | None = None
     """With `source = "simulated"`: the folder of this node's simulated cards."""
     interval_s: Seconds = Field(default=10, gt=0)
