@@ -15,13 +15,13 @@ from gputrim.common.measure.guard import is_short, overruns
 from gputrim.common.measure.host import HostMeter
 from gputrim.common.measure.source import Card, GpuSource, Readings, within_range
 from gputrim.common.measure.spool import Spool
-from gputrim.common.records.samples import DeviceReading, NodeSample
+from gputrim.common.records.samples import DeviceReading, HostReading, NodeSample
 from gputrim.common.service.client import ServiceClient
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_SOURCE_TIMEOUT_S = 8
+_READ_TIMEOUT_S = 8
 _SERVICE_TIMEOUT_S = 5
 # After a stall, one reading does not speak for all the time that passed.
 _LONGEST_INTERVALS = 3
@@ -33,7 +33,9 @@ class Agent:
         self._settings = config.agent
         self._source = source
         self._finder = finder
-        self._deadline = Deadline(_SOURCE_TIMEOUT_S)
+        self._driver = Deadline("driver", _READ_TIMEOUT_S)
+        # Reading /proc blocks too, on a process that is stuck in the driver or a file system.
+        self._proc = Deadline("proc", _READ_TIMEOUT_S)
         self._host = HostMeter()
         node = config.agent.node or finder.node
         spool = Spool(config.state_dir / f"spool-{node}.db", config.agent.spool_limit_mib)
@@ -62,10 +64,11 @@ class Agent:
     def sample(self) -> NodeSample:
         now_s, now = time.monotonic(), self.courier.now()
         elapsed_s, self._sampled_s = max(now_s - self._sampled_s, 1e-3), now_s
-        readings = self._attempt("read the GPUs", lambda: self._deadline.call(self._source.read))
+        readings = self._attempt("read the GPUs", lambda: self._driver.call(self._source.read))
         jobs = self._attempt("list the jobs", self._finder.jobs)
-        readings = readings or Readings((), faults=1)
-        faults = readings.faults + (jobs is None)
+        if readings is None or jobs is None:
+            # Quiet cards beside no processes would read as idle, whatever the host was doing.
+            readings = Readings((), faults=1)
         jobs = jobs or ()
         self._has_trimmed_jobs = any(job.share_mib is not None for job in jobs)
 
@@ -73,11 +76,7 @@ class Agent:
         checked = [within_range(self._placed(card, owners)) for card in readings.cards]
         devices = tuple(device for device, _ in checked)
         self._attempt("guard the cards", lambda: self._evict(devices, jobs))
-        gpu_pids = {process.pid for device in devices for process in device.processes or ()}
-        hosts = self._attempt(
-            "read the host", lambda: self._host.jobs(jobs, gpu_pids, elapsed_s, now)
-        )
-        network, infiniband = self._host.traffic_mib_s(elapsed_s)
+        hosts, network, infiniband = self._read_host(jobs, devices, elapsed_s, now_s)
         evicted, self._evicted = self._evicted, set()
         longest_s = max(_LONGEST_INTERVALS * self._settings.interval_s, _STALL_S)
         return NodeSample(
@@ -85,17 +84,36 @@ class Agent:
             at=now,
             interval_s=min(elapsed_s, longest_s),
             devices=devices,
-            jobs=hosts or (),
+            jobs=hosts,
             network_mib_s=network,
             infiniband_mib_s=infiniband,
-            faults=faults + sum(dropped for _, dropped in checked),
+            faults=readings.faults + sum(dropped for _, dropped in checked),
             evicted=tuple(sorted(evicted)),
         )
 
     def guard(self) -> None:
-        devices = [within_range(d)[0] for d in self._deadline.call(self._source.read_memory)]
+        devices = [within_range(d)[0] for d in self._driver.call(self._source.read_memory)]
         if any(is_short(device, self._settings.guard_above) for device in devices):
             self._evict(devices, self._finder.jobs())
+
+    def _read_host(
+        self,
+        jobs: Sequence[LocalJob],
+        devices: Sequence[DeviceReading],
+        elapsed_s: float,
+        now_s: float,
+    ) -> tuple[tuple[HostReading, ...], float | None, float | None]:
+        gpu_pids = {process.pid for device in devices for process in device.processes or ()}
+        if any(device.processes is None for device in devices):  # then any may be on a card
+            gpu_pids = {pid for job in jobs for pid in job.pids}
+
+        def read() -> tuple[tuple[HostReading, ...], float | None, float | None]:
+            network, infiniband = self._host.traffic_mib_s(elapsed_s)
+            return self._host.jobs(jobs, gpu_pids, elapsed_s, now_s), network, infiniband
+
+        # A job that is left out has no process here, which is not the same as no figures.
+        unread = tuple(HostReading(job_id=job.job_id) for job in jobs), None, None
+        return self._attempt("read the host", lambda: self._proc.call(read)) or unread
 
     def _evict(self, devices: Sequence[DeviceReading], jobs: Sequence[LocalJob]) -> None:
         for overrun in overruns(devices, jobs, self._settings.guard_above):
@@ -109,7 +127,10 @@ class Agent:
     def _placed(self, card: Card, owners: dict[int, str]) -> DeviceReading:
         reading, processes = card.reading, card.reading.processes
         if processes:
-            processes = tuple(replace(p, job_id=owners.get(p.pid)) for p in processes)
+            # The node's display server sits on every card, and is nobody's neighbour.
+            display = card.drawing_pids - owners.keys()
+            kept = (process for process in processes if process.pid not in display)
+            processes = tuple(replace(p, job_id=owners.get(p.pid)) for p in kept)
         index = self._finder.gpu_index(card.minor, reading.gpu_index)
         return replace(reading, gpu_index=index, processes=processes)
 

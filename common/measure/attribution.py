@@ -69,12 +69,20 @@ def _own_part(device: DeviceReading, job: Job) -> DeviceReading:
     busy = _total([process.busy for process in own])
     if busy is None and device.busy == 0:
         busy = 0.0
+    elif busy == 0 and device.busy and _may_work_unseen(device):
+        busy = None
     return replace(
         _bare(device),
         memory_mib=None if memory_mib is None else round(memory_mib),
         busy=None if busy is None else min(busy, 1.0),
         processes=own,
     )
+
+
+def _may_work_unseen(device: DeviceReading) -> bool:
+    """A busy card's work may be a job's under another name: an MPS server's, or a container's."""
+    processes = device.processes or ()
+    return not processes or any(p.job_id is None and p.busy for p in processes)
 
 
 def _hides_processes(device: DeviceReading) -> bool:

@@ -4,6 +4,8 @@ import json
 import logging
 import time
 
+from pydantic import ValidationError
+
 from gputrim.common.errors import GputrimError
 from gputrim.common.measure.spool import Spool
 from gputrim.common.records.codec import decode, encode
@@ -63,7 +65,10 @@ class Courier:
         reply = self._client.send(
             "POST", "/v1/samples", body % (self._node, self._received, b",".join(samples))
         )
-        receipt = decode(Receipt, reply)
+        try:
+            receipt = decode(Receipt, reply)
+        except ValidationError as error:
+            raise GputrimError("what answered is not gputrim; check service.url") from error
         # The service read its clock somewhere between our two readings.
         error_s = receipt.at - min(max(receipt.at, sent_at), self.now())
         if abs(error_s) > _CLOCK_TOLERANCE_S:

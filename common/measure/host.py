@@ -31,14 +31,15 @@ _POOL_LIBRARIES = {
     b"/libtensorflow_framework": re.compile(rb"TF_FORCE_GPU_ALLOW_GROWTH=true"),
 }
 _SERVER_COMMAND = re.compile(
-    rb"vllm\0serve|\.api_server|sglang\.launch_server|tritonserver|text-generation-(launcher|server)"
-    rb"|ollama\0serve|llama-server|torchserve|ray::ServeReplica"
+    rb"(vllm|sglang|ollama)\0serve|\.api_server|sglang\.launch_server|tritonserver|llama-server"
+    rb"|text-generation-(launcher|server)|torchserve|ray::ServeReplica"
 )
 _RAY_COMMAND = re.compile(rb"^[^\0]*/raylet\0")
 
 
 @dataclass(slots=True)
 class _Process:
+    parent_pid: int
     started_ticks: int
     cpu_s: float
     io_bytes: int | None
@@ -61,18 +62,18 @@ class HostMeter:
     def jobs(
         self, jobs: Sequence[LocalJob], gpu_pids: set[int], interval_s: float, now: float
     ) -> tuple[HostReading, ...]:
-        before, self._processes = self._processes, {}
+        before = self._processes
+        self._processes = {pid: read for job in jobs for pid in job.pids if (read := _read(pid))}
+        _pass_to_heirs(before, self._processes)
         readings = []
         for job in jobs:
             pairs = []
-            for pid in job.pids:
-                if process := _read(pid):
-                    earlier = before.get(pid)
-                    if earlier and earlier.started_ticks != process.started_ticks:
-                        earlier = None
-                    _recognise(pid, process, earlier, now, on_gpu=pid in gpu_pids)
-                    self._processes[pid] = process
-                    pairs.append((process, earlier))
+            for pid in job.pids & self._processes.keys():
+                process, earlier = self._processes[pid], before.get(pid)
+                if earlier and earlier.started_ticks != process.started_ticks:
+                    earlier = None
+                _recognise(pid, process, earlier, now, on_gpu=pid in gpu_pids)
+                pairs.append((process, earlier))
             if pairs:
                 readings.append(self._reading(job, pairs, interval_s, now))
         return tuple(readings)
@@ -120,6 +121,7 @@ def _read(pid: int) -> _Process | None:
         return None
     io = _proc(pid, "io").split()
     return _Process(
+        parent_pid=int(fields[1]),
         started_ticks=int(fields[19]),
         # Children that it has waited for count too, so that a loop of short commands is seen.
         cpu_s=sum(map(int, fields[11:15])) / _TICKS_PER_S,
@@ -127,6 +129,21 @@ def _read(pid: int) -> _Process | None:
         io_bytes=int(io[1]) + int(io[3]) if io else None,
         memory_bytes=int(fields[21]) * _PAGE_BYTES,
     )
+
+
+def _pass_to_heirs(before: dict[int, _Process], after: dict[int, _Process]) -> None:
+    """A child's totals move to its parent when it ends. What was counted must not count again."""
+    ended = {pid: process for pid, process in before.items() if pid not in after}
+    for process in ended.values():
+        heir_pid = process.parent_pid
+        for _ in ended:
+            if heir_pid not in ended:
+                break
+            heir_pid = ended[heir_pid].parent_pid
+        if heir_pid in after and (heir := before.get(heir_pid)):
+            heir.cpu_s += process.cpu_s
+            if heir.io_bytes is not None:
+                heir.io_bytes += process.io_bytes or 0
 
 
 def _recognise(

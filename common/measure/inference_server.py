@@ -23,17 +23,20 @@ _MOST_DESCRIPTORS = 512  # of one process; a server opens its port before its cl
 
 _DEFAULT_PORTS = {
     re.compile(rb"(^|[\0/])vllm\0serve\0|\0vllm\.entrypoints\.[\w.]*api_server\0"): 8000,
-    re.compile(rb"\0sglang\.launch_server\0"): 30000,
+    re.compile(rb"(^|[\0/])sglang\0serve\0|\0sglang\.launch_server\0"): 30000,
 }
 _PORT_OPTION = re.compile(rb"\0--port[\0=](\d{1,5})\0")
 _PORT_SETTING = re.compile(rb"(?:^|\0)%b=(\d{1,5})\0" % PORT_VARIABLE.encode())
+# SGLang's releases differ in whether a colon or an underscore follows the prefix.
+_COUNTER = re.compile(
+    rb"\n(?:vllm|sglang)[:_](generation_tokens|request_success|num_requests)_total"
+    rb"(?:\{.*\})? (\d[\d.e+]{0,30})(?: \d+)?(?=\n)"
+)
 _UNITS = {
-    b"vllm:generation_tokens_total": "tokens",
-    b"vllm:request_success_total": "requests",
-    b"sglang:generation_tokens_total": "tokens",
-    b"sglang:num_requests_total": "requests",
+    b"generation_tokens": "tokens",
+    b"request_success": "requests",
+    b"num_requests": "requests",
 }
-_COUNTER = re.compile(rb"\n(%b)(?:\{.*\})? (\d[\d.e+]{0,30})\b" % b"|".join(_UNITS))
 # As /proc/net writes them: the wildcard and loopback addresses, and how to reach each.
 _LOOPBACK = {
     "00000000": "127.0.0.1",
@@ -133,12 +136,16 @@ def _target(link: str) -> str:
 def _scrape(endpoint: _Endpoint, deadline: float) -> dict[str, float]:
     if _target(endpoint.link) != endpoint.target:
         return {}  # the port may be someone else's by now
-    counts: dict[str, float] = {}
     try:
-        for name, value in _COUNTER.findall(_get_metrics(endpoint.address, deadline)):
-            counts[_UNITS[name]] = counts.get(_UNITS[name], 0) + float(value)
+        return counters_in(_get_metrics(endpoint.address, deadline))
     except (OSError, ValueError):
         return {}
+
+
+def counters_in(exposition: bytes) -> dict[str, float]:
+    counts: dict[str, float] = {}
+    for name, value in _COUNTER.findall(exposition):
+        counts[_UNITS[name]] = counts.get(_UNITS[name], 0) + float(value)
     return {unit: count for unit, count in counts.items() if count < 1e18}
 
 

@@ -39,10 +39,9 @@ class GpmCounters:
             self._query.metrics[slot].metricId = metric_id
 
     @classmethod
-    def open(cls, card: Any, mig_instance: Any | None) -> Self | None:
-        if not nvml.nvmlGpmQueryDeviceSupport(card).isSupportedDevice:
-            return None
-        return cls(card, nvml.nvmlDeviceGetGpuInstanceId(mig_instance) if mig_instance else None)
+    def open(cls, card: Any, instance_id: int | None) -> Self | None:
+        supported = nvml.nvmlGpmQueryDeviceSupport(card).isSupportedDevice
+        return cls(card, instance_id) if supported else None
 
     def read(self) -> dict[str, float]:
         """By the names of `DeviceReading`'s fields. The first call gives none."""

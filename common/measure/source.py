@@ -12,6 +12,8 @@ class Card:
 
     reading: DeviceReading
     minor: int | None = None
+    # Those of its processes that only draw: a job's renderer, or the node's own display server.
+    drawing_pids: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

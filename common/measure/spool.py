@@ -9,6 +9,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 _MOST_IN_MEMORY_BYTES = 8 * 2**20
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Spool:
@@ -54,7 +55,7 @@ class Spool:
                 disk.executemany("INSERT OR IGNORE INTO samples VALUES (?, ?)", self._recent)
                 self._keep_within_limit(disk)
         except (sqlite3.Error, OSError) as error:
-            self._warn(error)
+            self._failed(error)
             return
         self.last_on_disk = self._recent[-1][0]
         self._recent.clear()
@@ -76,7 +77,7 @@ class Spool:
             with self._open() as disk:
                 return disk.execute(statement, values).fetchall()
         except (sqlite3.Error, OSError) as error:
-            self._warn(error)
+            self._failed(error)
             return []
 
     def _open(self) -> sqlite3.Connection:
@@ -90,7 +91,14 @@ class Spool:
             self._disk = disk
         return self._disk
 
-    def _warn(self, error: Exception) -> None:
+    def _failed(self, error: Exception) -> None:
+        if getattr(error, "sqlite_errorcode", None) in _DAMAGED:
+            # Otherwise it would stay unusable through every restart.
+            if self._disk:
+                self._disk.close()
+            self._disk, self.last_on_disk = None, 0
+            with suppress(OSError):
+                self._path.unlink()
         if not self._warned:
             log.warning("cannot use the spool %s, so samples wait in memory: %s", self._path, error)
         self._warned = True

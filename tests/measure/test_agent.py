@@ -14,8 +14,12 @@ import pytest
 from gputrim.common.measure import agent as agent_module
 from gputrim.common.measure.agent import Agent
 from gputrim.common.measure.finder import LocalJob
+from gputrim.common.measure.host import HostMeter
+from gputrim.common.measure.source import Card, Readings
 from gputrim.common.records.jobs import Slot, State
 from gputrim.common.records.runs import Origin
+from gputrim.common.records.samples import DeviceReading, HostReading, ProcessReading
+from gputrim.common.service.client import ServiceClient
 from gputrim.sandbox.gpu import ENVIRONMENT_VARIABLE, create_cards
 from gputrim.sandbox.gpu_source import SimulatedSource
 from gputrim.sandbox.waiting import wait_for
@@ -151,7 +155,7 @@ def test_the_guard_leaves_alone(node, jobs):
 
 def test_a_blocked_driver_costs_the_gpu_readings_and_nothing_else(node, monkeypatch):
     node.start("7", 1000)
-    monkeypatch.setattr(agent_module, "_SOURCE_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(agent_module, "_READ_TIMEOUT_S", 0.2)
     unblock, read = threading.Event(), node.source.read
     monkeypatch.setattr(node.source, "read", lambda: unblock.wait() and read())
     agent = Agent(node.config, node.source, node)
@@ -160,6 +164,54 @@ def test_a_blocked_driver_costs_the_gpu_readings_and_nothing_else(node, monkeypa
         assert [host.job_id for host in sample.jobs] == ["7"]
     unblock.set()
     assert wait_for("readings", lambda: agent.sample().devices)[0].memory_mib == 1000
+
+
+def test_a_blocked_proc_file_leaves_the_host_unknown_and_starts_no_thread(node, monkeypatch):
+    node.local.append(LocalJob("7", frozenset({os.getpid()})))
+    monkeypatch.setattr(agent_module, "_READ_TIMEOUT_S", 0.2)
+    unblock, agent = threading.Event(), Agent(node.config, node.source, node)
+    monkeypatch.setattr(HostMeter, "jobs", lambda *_: unblock.wait())
+    threads = set(threading.enumerate())
+    assert wait_for("GPU readings", lambda: agent.sample().devices)
+    assert agent.sample().jobs == (HostReading(job_id="7"),)
+    assert set(threading.enumerate()) <= threads
+    unblock.set()
+
+
+def test_cards_are_not_called_quiet_while_the_jobs_cannot_be_listed(node, monkeypatch):
+    monkeypatch.setattr(node, "jobs", lambda: 1 / 0)
+    sample = Agent(node.config, node.source, node).sample()
+    assert (sample.devices, sample.faults) == ((), 1)
+
+
+def sample_of(node, monkeypatch, processes, **card):
+    reading = DeviceReading(uuid="GPU-a", gpu_index=0, processes=processes)
+    monkeypatch.setattr(node.source, "read", lambda: Readings((Card(reading, **card),)))
+    return Agent(node.config, node.source, node).sample()
+
+
+def test_a_jobs_renderer_counts_and_the_nodes_display_server_does_not(node, monkeypatch):
+    node.local.append(LocalJob("7", frozenset({11})))
+    processes = tuple(ProcessReading(pid=pid) for pid in (11, 12, 13))
+    (device,) = sample_of(node, monkeypatch, processes, drawing_pids=frozenset({11, 12})).devices
+    assert [(p.pid, p.job_id) for p in device.processes] == [(11, "7"), (13, None)]
+
+
+def test_a_pool_is_recognised_where_the_source_names_no_process(node, monkeypatch):
+    command = [sys.executable, "-c", "print(flush=True); input()", "vllm"]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    node.processes.append(server)
+    server.stdout.readline()
+    node.local.append(LocalJob("7", frozenset({server.pid})))
+    assert sample_of(node, monkeypatch, None).jobs[0].reserves_pool
+
+
+def test_samples_are_kept_when_another_program_answers(node, monkeypatch):
+    monkeypatch.setattr(ServiceClient, "send", lambda *_: b"<html>")
+    agent = Agent(node.config, node.source, node)
+    agent.courier.add(agent.sample())
+    agent.courier.deliver()
+    assert (node.config.state_dir / "spool-n1.db").exists()
 
 
 def test_an_agent_with_a_wrong_clock_takes_the_services(node, monkeypatch):

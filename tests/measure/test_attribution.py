@@ -65,6 +65,13 @@ def sample(*devices, at=T0 + 60):
         pytest.param(
             SHARE, [replace(card(), memory_mib=30000)], (None, None), id="sharers are hidden"
         ),
+        pytest.param(
+            WHOLE,
+            [card(("1", 500, 0.0), (None, 30, 0.9))],
+            (500, None),
+            id="an MPS server is credited with its work",
+        ),
+        pytest.param(SHARE, [card()], (0, None), id="a busy card lists no process"),
         pytest.param(WHOLE, [card(index=1)], (None, None), id="its card did not answer"),
     ],
 )

@@ -6,13 +6,13 @@ import pytest
 from gputrim.common.errors import GputrimError
 from gputrim.common.measure.nvml import NvmlSource
 from gputrim.common.measure.source import within_range
-from support.fake_nvml import MIB, FakeCard, FakeLibrary
+from support.fake_nvml import MIB, NEWER, RATED_MW, FakeCard, FakeLibrary
 
 
 @pytest.fixture
 def source_of(monkeypatch):
-    def make(*cards, xids=()):
-        library = FakeLibrary(cards)
+    def make(*cards, xids=(), lacking=()):
+        library = FakeLibrary(cards, lacking)
         library.install(monkeypatch)
         source = NvmlSource()
         source.read()  # counters need a first sample
@@ -40,9 +40,38 @@ def test_sharers_get_their_own_figures(source_of):
     assert [(p.pid, p.memory_mib, p.busy) for p in processes] == [(11, 600, 0.8), (12, 2, 0)]
 
 
-def test_a_busy_card_that_names_no_busy_process_says_nothing_of_each(source_of):
-    card = FakeCard("GPU-a", percents=(80,), processes={11: (MIB, 0), 12: (MIB, 0)})
+@pytest.mark.parametrize("stray", [{}, {0: 0, 3141592: 90}], ids=["no samples", "rubbish"])
+def test_a_busy_card_that_names_no_busy_process_says_nothing_of_each(source_of, stray):
+    processes = {11: (MIB, 0), 12: (MIB, 0)}
+    card = FakeCard("GPU-a", percents=(80,), processes=processes, stray_samples=stray)
     assert {p.busy for p in source_of(card).read().cards[0].reading.processes} == {None}
+
+
+def test_a_process_that_draws_is_listed_once(source_of):
+    both = {11: (600 * MIB, 10)}
+    source = source_of(FakeCard("GPU-a", processes=both, drawing=both | {12: (300 * MIB, 70)}))
+    (card,) = source.read().cards
+    found = [(p.pid, p.memory_mib, p.busy) for p in card.reading.processes]
+    assert (found, card.drawing_pids) == ([(11, 600, 0.1), (12, 300, 0.7)], {12})
+
+
+def test_a_process_whose_memory_is_not_available_has_none(source_of):
+    (reading,) = source_of(FakeCard("GPU-a", processes={11: (2**64 - 1, 0)})).read_memory()
+    assert [(p.pid, p.memory_mib) for p in reading.processes] == [(11, None)]
+
+
+def test_a_garbled_list_of_processes_is_no_list(source_of):
+    card = FakeCard("GPU-a", processes={11: (MIB, 0), 0: (12, 0)})
+    assert source_of(card).read().cards[0].reading.processes is None
+
+
+def test_an_old_driver_gives_the_whole_cards_figures(source_of):
+    thermal = nvml.nvmlClocksEventReasonSwThermalSlowdown
+    card = FakeCard("GPU-a", percents=(80,), processes={11: (600 * MIB, 80)}, throttle=thermal)
+    readings = source_of(card, lacking=NEWER).read()
+    reading = readings.cards[0].reading
+    assert (reading.busy, reading.memory_mib, reading.processes) == (0.8, 1080, None)
+    assert (reading.throttle_reasons, readings.faults) == (("thermal",), 0)
 
 
 def test_hopper_counters(source_of):
@@ -81,12 +110,31 @@ def test_a_lost_card_and_an_impossible_value_cost_only_themselves(source_of):
     assert readings.faults > 0
 
 
-def test_xid_errors_and_only_the_throttling_that_slows_work(source_of):
-    reasons = nvml.nvmlClocksEventReasonGpuIdle | nvml.nvmlClocksEventReasonSwThermalSlowdown
-    first, second = FakeCard("GPU-a"), FakeCard("GPU-b", throttle=reasons)
-    cards = source_of(first, second, xids=[(second, 79)]).read().cards
-    found = [(card.reading.xid_errors, card.reading.throttle_reasons) for card in cards]
-    assert found == [((), ()), ((79,), ("thermal",))]
+@pytest.mark.parametrize(
+    ("bits", "limit_mw", "reasons"),
+    [
+        (nvml.nvmlClocksEventReasonGpuIdle, RATED_MW, ()),
+        (nvml.nvmlClocksEventReasonSwThermalSlowdown, RATED_MW, ("thermal",)),
+        pytest.param(nvml.nvmlClocksEventReasonSwPowerCap, RATED_MW, (), id="at its rated power"),
+        (nvml.nvmlClocksEventReasonSwPowerCap, 300_000, ("power cap",)),
+    ],
+)
+def test_only_what_holds_a_card_below_its_rating_is_throttling(source_of, bits, limit_mw, reasons):
+    (card,) = source_of(FakeCard("GPU-a", throttle=bits, limit_mw=limit_mw)).read().cards
+    assert card.reading.throttle_reasons == reasons
+
+
+def test_the_xid_of_a_card_that_fell_off_the_bus_is_kept(source_of):
+    first, second = FakeCard("GPU-a"), FakeCard("GPU-b")
+    source = source_of(first, second, xids=[(second, 79, None)])
+    second.lost = True
+    assert [card.reading.xid_errors for card in source.read().cards] == [(), (79,)]
+
+
+def test_an_xid_in_one_mig_instance_is_not_its_neighbours(source_of):
+    card = FakeCard("GPU-a", instances=[FakeCard("MIG-1"), FakeCard("MIG-2")])
+    source = source_of(card, xids=[(card, 31, card.instances[1]), (card, 48, None)])
+    assert [card.reading.xid_errors for card in source.read().cards] == [(48,), (31, 48)]
 
 
 def test_no_driver_is_a_clear_error(monkeypatch):

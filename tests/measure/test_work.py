@@ -1,16 +1,19 @@
 """Real processes count work, and the meter reads it as the agent would."""
 
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 from gputrim import progress
 from gputrim.common.measure import inference_server
 from gputrim.common.measure.finder import LocalJob
 from gputrim.common.measure.work import WorkMeter
+from gputrim.sandbox.ports import free_port
 
 # Runs each line that it is sent, and answers with the value of `answer`.
 PUPPET = """
@@ -159,8 +162,7 @@ def test_only_a_memory_file_is_read(start, tmp_path, make):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
+    return str(free_port())
 
 
 def serve(puppet, port):
@@ -168,11 +170,12 @@ def serve(puppet, port):
     return puppet
 
 
-@pytest.mark.parametrize("how", ["vllm", "module", "variable"])
+@pytest.mark.parametrize("how", ["vllm", "sglang", "module", "variable"])
 def test_a_server_in_the_job_is_scraped(start, port, how):
     server = serve(
         {
             "vllm": lambda: start("/opt/bin/vllm", "serve", "model", "--port", port),
+            "sglang": lambda: start("/opt/bin/sglang", "serve", "--port", port),
             "module": lambda: start("vllm.entrypoints.openai.api_server", f"--port={port}"),
             "variable": lambda: start(GPUTRIM_METRICS_PORT=port),
         }[how](),
@@ -206,3 +209,18 @@ def test_a_slow_or_endless_answer_is_missing_not_zero(start, port, monkeypatch, 
         assert meter.rates(job_of(server), 10) == {}
     server.run("delay_s = padding = 0")
     assert meter.rates(job_of(server), 20) == {"tokens": 500, "requests": 10}
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(["vllm:", "sglang:", "sglang_"]),
+    st.dictionaries(st.text('{}"\\ \n,=9é'), st.integers(0, 2**40), min_size=1, max_size=4),
+)
+def test_counters_add_up_whatever_their_labels_hold(prefix, tokens_by_model):
+    registry = CollectorRegistry()
+    for name in ("generation_tokens", "prompt_tokens"):
+        counter = Counter(f"{prefix}{name}", "", ["model_name"], registry=registry)
+        for model, tokens in tokens_by_model.items():
+            counter.labels(model).inc(tokens)
+    counts = inference_server.counters_in(generate_latest(registry))
+    assert counts == {"tokens": sum(tokens_by_model.values())}

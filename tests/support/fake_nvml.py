@@ -6,6 +6,11 @@ from dataclasses import dataclass, field
 import pynvml as nvml
 
 MIB = 2**20
+RATED_MW = 700_000
+RESERVED = 480 * MIB
+ALL_INSTANCES = 0xFFFFFFFF
+# What a driver before 510 lacks, of the functions that the source asks for.
+NEWER = ("_v3", "MemoryInfo_v2", "ClocksEventReasons", "nvmlGpm")
 
 
 @dataclass
@@ -14,17 +19,21 @@ class FakeCard:
     minor: int = 0
     percents: tuple = (0,)  # the driver's buffer, oldest first
     processes: dict = field(default_factory=dict)  # pid -> (bytes, percent)
+    drawing: dict = field(default_factory=dict)  # the same for OpenGL and Vulkan
+    stray_samples: dict = field(default_factory=dict)  # pid -> percent
     gpm: dict | None = None  # metric id -> value
     instances: list = field(default_factory=list)
     power_mw: int = 250_000
+    limit_mw: int = RATED_MW
     throttle: int = 0
     lost: bool = False
 
 
 class FakeLibrary:
-    def __init__(self, cards):
+    def __init__(self, cards, lacking=()):
         self.cards = cards
-        self.xids = []
+        self.xids = []  # of (card, Xid, MIG instance or None)
+        self._lacking = lacking
         self._handles = [None, *cards, *(i for card in cards for i in card.instances)]
         self._gpm_card = None
 
@@ -33,6 +42,8 @@ class FakeLibrary:
         patch.setattr(nvml, "_nvmlGetFunctionPointer", self._function)
 
     def _function(self, name):
+        if any(part in name for part in self._lacking):
+            raise nvml.NVMLError(nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
         short = name.removeprefix("nvml").removeprefix("Device").split("_v")[0]
         method = getattr(self, short, None)
 
@@ -79,38 +90,51 @@ class FakeLibrary:
         out.value = self._handles.index(card)
 
     def GetMemoryInfo(self, card, out):
-        out.total, out.used = 81920 * MIB, sum(size for size, _ in card.processes.values())
+        used = sum(size for size, _ in (card.drawing | card.processes).values() if size < 2**63)
+        out.total, out.used = 81920 * MIB, used + (0 if hasattr(out, "reserved") else RESERVED)
 
     def GetUtilizationRates(self, card, out):
         out.gpu, out.memory = card.percents[-1], card.percents[-1] // 2
 
     def GetSamples(self, card, _kind, _since, _type, count, out):
+        if out is None:
+            count.value = 120  # the size of the buffer, however little it holds
+            return 0
         count.value = len(card.percents) - 1
-        for sample, percent in zip(out or (), card.percents, strict=False):
+        for sample, percent in zip(out, card.percents, strict=False):
             sample.sampleValue.uiVal = percent
+        return 0 if count.value else nvml.NVML_ERROR_NOT_FOUND
 
     def GetComputeRunningProcesses(self, card, count, out):
-        count.value = len(card.processes)
-        if out is None:
-            return nvml.NVML_ERROR_INSUFFICIENT_SIZE if card.processes else 0
-        for entry, (pid, (size, _)) in zip(out, card.processes.items(), strict=False):
-            entry.pid, entry.usedGpuMemory = pid, size
-        return 0
+        return _list(card.processes, count, out)
+
+    def GetGraphicsRunningProcesses(self, card, count, out):
+        return _list(card.drawing, count, out)
 
     def GetProcessUtilization(self, card, out, count, _since):
-        ran = {pid: percent for pid, (_, percent) in card.processes.items() if percent}
-        count.value = len(ran)
         if out is None:
-            return nvml.NVML_ERROR_INSUFFICIENT_SIZE if ran else nvml.NVML_ERROR_NOT_FOUND
+            count.value = 100
+            return nvml.NVML_ERROR_INSUFFICIENT_SIZE
+        listed = (card.drawing | card.processes).items()
+        ran = {pid: percent for pid, (_, percent) in listed if percent} | card.stray_samples
+        count.value = len(ran)
         for entry, (pid, percent) in zip(out, ran.items(), strict=False):
             entry.pid, entry.smUtil = pid, percent
-        return 0
+        return 0 if ran else nvml.NVML_ERROR_NOT_FOUND
 
     def GetPowerUsage(self, card, out):
         out.value = card.power_mw
 
-    def GetCurrentClocksThrottleReasons(self, card, out):
+    def GetEnforcedPowerLimit(self, card, out):
+        out.value = card.limit_mw
+
+    def GetPowerManagementDefaultLimit(self, _card, out):
+        out.value = RATED_MW
+
+    def GetCurrentClocksEventReasons(self, card, out):
         out.value = card.throttle
+
+    GetCurrentClocksThrottleReasons = GetCurrentClocksEventReasons
 
     def EventSetCreate(self, out):
         self._point(out, 1)
@@ -121,7 +145,8 @@ class FakeLibrary:
     def EventSetWait(self, _events, out, _timeout):
         if not self.xids:
             return nvml.NVML_ERROR_TIMEOUT
-        card, out.eventData = self.xids.pop()
+        card, out.eventData, instance = self.xids.pop(0)
+        out.gpuInstanceId = self._handles.index(instance) if instance else ALL_INSTANCES
         return self._point(out.device, self._handles.index(card))
 
     def GpmQueryDeviceSupport(self, card, out):
@@ -141,3 +166,12 @@ class FakeLibrary:
             known = metric.metricId in self._gpm_card.gpm
             metric.nvmlReturn = 0 if known else nvml.NVML_ERROR_NOT_SUPPORTED
             metric.value = self._gpm_card.gpm.get(metric.metricId, 0)
+
+
+def _list(processes, count, out):
+    count.value = len(processes)
+    if out is None:
+        return nvml.NVML_ERROR_INSUFFICIENT_SIZE if processes else 0
+    for entry, (pid, (size, _)) in zip(out, processes.items(), strict=False):
+        entry.pid, entry.usedGpuMemory = pid, size
+    return 0
