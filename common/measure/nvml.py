@@ -1,6 +1,7 @@
 """GPU readings from NVML. A field or a card that fails costs only that reading."""
 
 import ctypes
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -14,6 +15,8 @@ from gputrim.common.errors import GputrimError
 from gputrim.common.measure.nvml_gpm import GpmCounters
 from gputrim.common.measure.source import Card, Readings
 from gputrim.common.records.samples import DeviceReading, ProcessReading
+
+log = logging.getLogger(__name__)
 
 _MIB = 2**20
 _LIST_AGAIN_S = 300  # MIG layouts can change under a running agent
@@ -57,6 +60,7 @@ class NvmlSource:
         except nvml.NVMLError as error:
             raise GputrimError(f"cannot use NVML ({error}); is NVIDIA's driver loaded?") from error
         self._faults = 0
+        self._logged: set[tuple[str, int]] = set()
         self._events = self._ask(nvml.nvmlEventSetCreate)
         self._devices: dict[str, _Device] = {}
         self._list_devices()
@@ -251,7 +255,11 @@ class NvmlSource:
         try:
             return function(*arguments)
         except nvml.NVMLError as error:
-            self._faults += error.value not in _ABSENT
+            if error.value not in _ABSENT:
+                self._faults += 1
+                if (fault := (function.__qualname__, error.value)) not in self._logged:
+                    log.warning("NVML's %s failed: %s", function.__qualname__, error)
+                self._logged.add(fault)
             return None
 
 

@@ -147,7 +147,7 @@ def device_metrics(
         yield gauge(f"gpu_{name}", meaning, labels, scaled)
     yield gauge(
         "gpu_throttled",
-        "1 while the GPU's clocks are held down.",
+        "1 while heat, hardware or a lowered power limit holds the clocks down.",
         labels,
         (
             (place, bool(device.throttle_reasons))

@@ -38,6 +38,15 @@ groups:
           summary: No GPU samples come from {{ $labels.node }}.
           description: Its jobs count as not measured. Check gputrim-agent there.
 
+      - alert: GputrimGpusUnread
+        expr: time() - gputrim_node_last_sample_timestamp_seconds < 300 unless on (instance, node) gputrim_gpu_info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The agent on {{ $labels.node }} runs, but reads no GPU.
+          description: Its jobs count as not measured. The agent's log names the cause.
+
       - alert: GputrimTelemetryDoubtful
         expr: gputrim_idle_release_halted == 1 or gputrim_contradicted_jobs > 0 or gputrim_blind_nodes > 0
         for: 15m

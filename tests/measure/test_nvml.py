@@ -137,6 +137,13 @@ def test_an_xid_in_one_mig_instance_is_not_its_neighbours(source_of):
     assert [card.reading.xid_errors for card in source.read().cards] == [(48,), (31, 48)]
 
 
+def test_a_lasting_fault_is_logged_once(source_of, caplog):
+    source = source_of(card := FakeCard("GPU-a"))
+    card.lost = True
+    assert all(source.read().faults for _ in range(3))
+    assert caplog.text.count("nvmlDeviceGetPowerUsage failed: GPU is lost") == 1
+
+
 def test_no_driver_is_a_clear_error(monkeypatch):
     def refuse():
         raise nvml.NVMLError(nvml.NVML_ERROR_DRIVER_NOT_LOADED)

@@ -8,6 +8,7 @@ tests:
       - {series: 'up{job="gputrim"}', values: 1x70}
       - {series: gputrim_last_look_timestamp_seconds, values: 0+300x70}
       - {series: 'gputrim_node_last_sample_timestamp_seconds{node="n1"}', values: 0+300x70}
+      - {series: 'gputrim_gpu_info{node="n1", gpu="0"}', values: 1x70}
       - {series: 'gputrim_errors_total{step="look"}', values: 0 1x69}
       - {series: 'gputrim_allocated_gpus{partition="gpu", use="effective"}', values: 6x20 0x20 6x28}
       - {series: 'gputrim_allocated_gpus{partition="gpu", use="wasted"}', values: 2x20 8x20 2x28}
@@ -45,6 +46,7 @@ tests:
           - {labels: '{alertname="GputrimCannotSeeScheduler"}', value: 1}
           - {labels: '{alertname="GputrimFailing"}', value: 1}
           - {labels: '{alertname="GputrimTelemetryGone", node="n2"}', value: 1}
+          - {labels: '{alertname="GputrimGpusUnread", node="n1"}', value: 1}
           - {labels: '{alertname="GputrimTelemetryDoubtful"}', value: 1}
           - {labels: '{alertname="GputrimLowUtilization", partition="gpu"}', value: 1}
           - {labels: '{alertname="GputrimPredictionsMiss"}', value: 1}
