@@ -1,12 +1,10 @@
 """gputrim report"""
 
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from gputrim.cli.asking import ask
 from gputrim.cli.options import ConfigOption, JsonOption
-from gputrim.cli.reporting import HtmlOption, fetch, print_record, write_page
+from gputrim.cli.reporting import HtmlOption, JobArgument, fetch, print_record, write_page
 from gputrim.common.config.root import load_config
 from gputrim.common.report.job import JobReport
 
@@ -15,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    job: Annotated[str, typer.Argument(help="A job id, an array id or an array task.")],
+    job: JobArgument,
     as_json: JsonOption = False,
     html: HtmlOption = None,
     config_file: ConfigOption = None,

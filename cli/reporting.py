@@ -1,4 +1,4 @@
-"""What `report`, `usage` and `top` share. Each form of output imports only what it needs."""
+"""What `report`, `usage`, `top` and `why` share. Each output imports only what it needs."""
 
 import sys
 from pathlib import Path
@@ -9,12 +9,24 @@ from pydantic_core import ValidationError, to_json
 
 from gputrim.common.errors import GputrimError
 from gputrim.common.records.codec import decode
+from gputrim.common.report.text import printable
 
 if TYPE_CHECKING:
     from gputrim.common.service.client import ServiceClient
 
 T = TypeVar("T")
 
+
+def plain_name(text: str | None) -> str | None:
+    """An unset shell variable gives an empty name, which would match any job that lacks a label."""
+    if text is not None and (not text or printable(text) != text):
+        raise GputrimError(f"'{printable(text)}' is not a name")
+    return text
+
+
+JobArgument = Annotated[
+    str, typer.Argument(callback=plain_name, help="A job id, an array id or an array task.")
+]
 HtmlOption = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")
 ]

@@ -10,7 +10,7 @@ import typer
 
 from gputrim.cli.asking import ask
 from gputrim.cli.options import ConfigOption, JsonOption
-from gputrim.cli.reporting import HtmlOption, fetch, print_record, write_page
+from gputrim.cli.reporting import HtmlOption, fetch, plain_name, print_record, write_page
 from gputrim.common.config.root import load_config
 from gputrim.common.errors import GputrimError
 from gputrim.common.report.usage import GroupBy, UsageQuery, UsageReport
@@ -47,8 +47,8 @@ def command(
         by=by,
         since=_moment("--since", since, now),
         until=min(_moment("--until", until, now), now) if until else now,
-        user=user,
-        account=account,
+        user=plain_name(user),
+        account=plain_name(account),
         most_rows=rows or default_rows,
     )
     if query.since >= query.until:

@@ -2,13 +2,11 @@
 
 from dataclasses import asdict
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from gputrim.cli.asking import ask
 from gputrim.cli.options import ConfigOption, JsonOption, print_json
-from gputrim.cli.reporting import fetch
+from gputrim.cli.reporting import JobArgument, fetch
 from gputrim.common.config.root import load_config
 from gputrim.common.decide.rightsize import describe
 from gputrim.common.records.decisions import Explanation, JournalEntry, Outcome
@@ -27,7 +25,7 @@ _OUTCOMES = {
 
 
 def command(
-    job: Annotated[str, typer.Argument(help="A job id, an array id or an array task.")],
+    job: JobArgument,
     as_json: JsonOption = False,
     config_file: ConfigOption = None,
 ) -> None:
@@ -70,10 +68,9 @@ def _as_json(entry: JournalEntry) -> dict[str, object]:
 
 def _lines(entry: JournalEntry) -> list[str]:
     decision = entry.decision
-    when = datetime.fromtimestamp(decision.at).strftime("%Y-%m-%d %H:%M:%S")
     subject = f"job {decision.job.display_id}" if decision.job.id else "at submission"
     lines = [
-        f"{when}  {subject}: {decision.action}{_OUTCOMES[entry.outcome]}",
+        f"{_when(decision.at)}  {subject}: {decision.action}{_OUTCOMES[entry.outcome]}",
         f"  {decision.reason[:1].upper()}{decision.reason[1:].rstrip('.')}.",
     ]
     facts = {"policy": f"{decision.policy}, in {decision.mode} mode"}
@@ -84,14 +81,20 @@ def _lines(entry: JournalEntry) -> list[str]:
     return lines + [f"    {name:<{width}}  {value}" for name, value in facts.items()]
 
 
+def _when(at: float) -> str:
+    return datetime.fromtimestamp(at).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
 def _fact(name: str, value: object) -> tuple[str, str]:
     """Evidence carries its unit in its name."""
-    text = "not measured" if value is None else str(value)
+    text = "not known" if value is None else str(value)
     if isinstance(value, int | float) and not isinstance(value, bool):
         if name.endswith("_mib"):
             name, text = name.removesuffix("_mib"), format_size(value)
         elif name.endswith("_s"):
             name, text = name.removesuffix("_s"), format_duration(value)
+        elif name.endswith(("_at", "until")):
+            text = _when(value)
         else:
             text = f"{value:.0%}" if name.endswith(("busy", "share")) else f"{value:g}"
     return name.replace("_", " "), text

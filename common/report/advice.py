@@ -21,6 +21,11 @@ from gputrim.common.units import format_duration, format_size
 _MEMORY_MARGIN = 1.25
 _WORTH_SAYING = 0.1  # of the run
 _GIB = 1024
+_MOST_NAMED = 8
+# A bad address or instruction in a kernel, which is nearly always the program's fault.
+_PROGRAM_XIDS = frozenset({13, 31, 43})
+_CLEANUP_XID = 45  # follows other errors and kills, so it says nothing of its own
+_DIED = (State.FAILED, State.OUT_OF_HOST_MEMORY, State.OUT_OF_GPU_MEMORY)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +52,7 @@ class Findings:
         return self.cost * self.signals.used_gpus / max(len(self.usage.gpus), 1)
 
     def cost_of(self, *phases: Phase) -> float:
-        return self.used_cost * self.signals.share(*phases)
+        return self.used_cost * self.signals.coverage * self.signals.share(*phases)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +63,12 @@ class _Step:
 
 def gpu_name(gpu: GpuUsage, position: int) -> str:
     return f"{gpu.node}:{gpu.gpu_index}" if gpu.node else f"GPU {position}"
+
+
+def _named(usage: Usage, positions: Sequence[int]) -> str:
+    names = ", ".join(gpu_name(usage.gpus[at], at) for at in positions[:_MOST_NAMED])
+    rest = len(positions) - _MOST_NAMED
+    return f"{names} and {rest} more" if rest > 0 else names
 
 
 def advise(findings: Findings) -> tuple[tuple[Advice, ...], Resources | None]:
@@ -86,20 +97,28 @@ def _faults(found: Findings) -> Iterator[_Step]:
             "activation checkpointing or quantized weights.",
             found.cost,
         )
-    for position, gpu in enumerate(found.usage.gpus):
-        if gpu.xid_errors:
-            yield _step(
-                f"Tell your administrator about {gpu_name(gpu, position)}",
-                f"The driver logged Xid {', '.join(map(str, gpu.xid_errors))} during the run.",
-            )
+    logged = [set(gpu.xid_errors) - {_CLEANUP_XID} for gpu in found.usage.gpus]
+    if faulty := [at for at, xids in enumerate(logged) if xids - _PROGRAM_XIDS]:
+        yield _step(f"Tell your administrator about {_named(found.usage, faulty)}", _logged(logged))
+    elif any(logged):
+        yield _step(
+            "Look for a bad memory access in a kernel",
+            f"{_logged(logged)} CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer shows where.",
+        )
+
+
+def _logged(xids: Sequence[set[int]]) -> str:
+    return f"The driver logged Xid {', '.join(map(str, sorted(set().union(*xids))))}."
 
 
 def _dead_time(found: Findings) -> Iterator[_Step]:
     signals, seconds = found.signals, found.signals.seconds
     if seconds[Phase.HUNG]:
+        on_slurm = found.config.scheduler != "ray"
         yield _step(
             "Make a hang end the job",
-            "Give init_process_group a timeout, start ranks with srun --kill-on-bad-exit, and set "
+            "Give init_process_group a timeout, "
+            f"{'start ranks with srun --kill-on-bad-exit, ' if on_slurm else ''}and set "
             "NCCL_DEBUG=INFO to find the rank that stopped.",
             found.cost_of(Phase.HUNG),
         )
@@ -202,20 +221,19 @@ def _larger_batch(found: Findings, saves: float | None) -> Iterator[_Step]:
 def _gpu_request(found: Findings) -> Iterator[_Step]:
     job, usage, unused = found.run.job, found.usage, found.signals.unused
     cards = math.ceil(job.held.gpus)
+    if job.state in _DIED:
+        return  # perhaps before it reached its cards
     if unused and len(unused) >= cards:
-        # It may be loading still, or have died before it reached them.
-        starting = job.ended_at is None and found.runtime_s < found.config.idle.startup_s
-        if not starting and job.state not in (State.FAILED, State.OUT_OF_HOST_MEMORY):
+        loading = job.ended_at is None and found.runtime_s < found.config.idle.startup_s
+        if not loading:
             detail = "If it should use one, check that CUDA is available and the model is on it."
             yield _step("Run it without a GPU", detail, found.cost, gpus=0, gpu_memory_mib=None)
     elif unused:
-        names = ", ".join(gpu_name(usage.gpus[at], at) for at in unused[:8])
-        more = f" and {len(unused) - 8} more" if len(unused) > 8 else ""
         nodes = {gpu.node for at, gpu in enumerate(usage.gpus) if at not in unused}
         kept = cards - len(unused)
         yield _step(
             f"Ask for {kept} GPU{'s' * (kept > 1)}, not {cards}",
-            f"{names}{more} never ran a kernel.",
+            f"{_named(usage, unused)} never ran a kernel.",
             found.cost * len(unused) / cards,
             gpus=kept,
             nodes=min(job.requested.nodes, kept if "" in nodes else len(nodes)),

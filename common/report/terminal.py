@@ -73,7 +73,8 @@ def _unfolded(grid: Table) -> Table:
 
 
 def _short(name: str, most: int = 28) -> str:
-    return name if len(name) <= most else f"{name[: most - 1]}…"
+    shown = printable(name)
+    return shown if len(shown) <= most else f"{shown[: most - 1]}…"
 
 
 def job_parts(report: JobReport) -> Iterator[RenderableType]:

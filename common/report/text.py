@@ -4,7 +4,9 @@ import re
 
 # Control codes, line separators, the marks that reorder text, and the lone surrogates that
 # stand for bytes that were not UTF-8.
-_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ACTIVE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 # Spreadsheets also take the full-width forms of = + - @ as the start of a formula.
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 

@@ -84,7 +84,7 @@ def headline(hours: Hours, currency: str) -> str:
 
 def job_status(report: JobReport) -> str:
     job = report.job
-    state = job.state.replace("_", " ").replace("gpu", "GPU").capitalize()
+    state = job.state.replace("_", " ").capitalize().replace("gpu", "GPU")
     if job.started_at is None:
         reason = f" ({job.pending_reason})" if job.pending_reason else ""
         return f"{state} for {duration(report.queued_s)}{reason}."

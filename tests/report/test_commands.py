@@ -111,6 +111,8 @@ def test_without_the_service_the_store_answers(no_service, tmp_path):
     ("command", "cause"),
     [
         (("report", "404"), "no GPU job '404'"),
+        (("report", ""), "'' is not a name"),
+        (("usage", "--user", "caf\udce9"), r"'caf\udce9' is not a name"),
         (("report", "48213", "--html", "/nowhere/page.html"), "cannot write /nowhere/page.html"),
         (("usage", "--since", "yesterday"), "--since: 'yesterday' is not a time"),
         (("usage", "--since", "1d", "--until", "2d"), "--since must lie before --until"),

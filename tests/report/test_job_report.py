@@ -8,7 +8,7 @@ from gputrim.common.records.jobs import Resources, Snapshot, State
 from gputrim.common.records.runs import GpuUsage, Origin, Run, Usage
 from gputrim.common.report.job import job_report, pick_runs
 from gputrim.common.report.terminal import job_parts, show, sparkline
-from gputrim.common.report.wording import job_notes, job_requests
+from gputrim.common.report.wording import job_notes, job_requests, job_status
 from support.measured import QUIET, Stretch, measured, starved_fine_tune
 from support.records import T0, job, node, run
 
@@ -160,3 +160,30 @@ def test_a_share_is_charged_as_its_share_and_a_rerun_frees_nothing():
 def test_a_sparkline_tells_zero_from_little_and_from_missing():
     assert sparkline((0, 0.01, None, 0.5, 1)) == "_▁ ▄█"
     assert sparkline((0, 0, 1, 1), width=2) == "_█"
+
+
+def test_a_job_that_ran_out_of_memory_is_not_told_to_drop_a_gpu():
+    report = report_of(Stretch(30, [BUSY, QUIET]), state=State.OUT_OF_GPU_MEMORY)
+    assert job_status(report).startswith("Out of GPU memory")
+    assert (titles(report), report.request) == (
+        ["Need less GPU memory, or ask for a larger GPU"],
+        None,
+    )
+
+
+def test_no_saving_is_claimed_from_time_that_was_not_measured():
+    report = report_of(Stretch(30, [BUSY | {"busy": 1}]), Stretch(40, None), Stretch(30, [QUIET]))
+    assert report.advice[0].saves_up_to == pytest.approx(report.hours.wasted_cost, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("xids", "expected"),
+    [
+        ([(31, 43), (31, 45)], ["Look for a bad memory access in a kernel"]),
+        ([(45,), (79,)], ["Tell your administrator about gpu01:1"]),
+        ([(45,), (45,)], []),
+    ],
+)
+def test_only_a_cards_own_faults_go_to_the_administrator(xids, expected):
+    cards = [BUSY | {"xid_errors": logged} for logged in xids]
+    assert titles(report_of(Stretch(30, cards))) == expected

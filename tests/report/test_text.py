@@ -1,4 +1,8 @@
+import unicodedata
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gputrim.common.report.text import csv_cell, printable
 
@@ -10,6 +14,7 @@ from gputrim.common.report.text import csv_cell, printable
         ("two\nlines\r", r"two\nlines\r"),
         ("\x9b31m", r"\x9b31m"),
         ("abc\u202edef", r"abc\u202edef"),
+        ("abc\u200fdef", r"abc\u200fdef"),
         ("caf\udce9", r"caf\udce9"),
         ("训练 café 👩\u200d🔬", "训练 café 👩\u200d🔬"),
     ],
@@ -25,3 +30,11 @@ def test_a_formula_becomes_text(formula):
 
 def test_other_cells_are_left_alone():
     assert csv_cell("resnet-50 a=b") == "resnet-50 a=b"
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.text(st.characters() | st.characters(categories=["Cc", "Cs", "Zl", "Zp"])))
+def test_any_text_becomes_one_line_that_can_be_written(text):
+    shown = printable(text)
+    assert {"Cc", "Cs", "Zl", "Zp"}.isdisjoint(map(unicodedata.category, shown))
+    assert printable(shown) == shown
