@@ -18,4 +18,5 @@ class PredictSettings(Section):
     miss_budget: Share = 0.01
     """Trimming stops everywhere while more than this part of recent GPU memory bounds missed."""
     max_workloads: int = Field(default=50_000, ge=1)
-    """Workloads kept in memory. Beyond it, the one that ran longest ago is forgotten."""
+    """Workloads kept in memory, with their relatives and imported history, at up to 19 KB each.
+    Beyond it, the one that ran longest ago is forgotten."""

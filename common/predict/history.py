@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 
 from gputrim.common.config.predict import PredictSettings
-from gputrim.common.predict.ledger import Ledger, least_gpu_memory_mib
+from gputrim.common.predict.ledger import Ledger
+from gputrim.common.predict.lesson import Lesson, lesson_of
 from gputrim.common.predict.names import name_key
 from gputrim.common.predict.recent import Recent
 from gputrim.common.predict.runtime import RuntimeModel
@@ -35,6 +36,7 @@ class History:
         self._settings = settings
         self.runtimes = RuntimeModel(runs)
         self._ledgers: Recent[Ledger] = Recent(settings.max_workloads * _LEDGERS_PER_WORKLOAD)
+        self._has_imported = False
         # Half the budget, so that chance alone seldom takes the record over it.
         self._margins: dict[Hashable, Margin] = defaultdict(
             lambda: Margin(settings.memory_margin, settings.miss_budget / 2)
@@ -42,23 +44,31 @@ class History:
 
     def learn(self, run: Run) -> None:
         """Runs must come in the order in which they ended."""
+        self.learn_runtime(run)
+        self.learn_needs(run)
+
+    def learn_runtime(self, run: Run) -> None:
         job, usage = run.job, run.usage
-        if job.runtime_s is None:
-            return
         slowed = usage.shared if usage else job.held.is_share
         cut_short = job.state is State.INTERRUPTED or (
             job.trimmed and job.state is not State.COMPLETED
         )
         if not slowed and not cut_short:
             self.runtimes.learn(job)
+
+    def learn_needs(self, run: Run) -> None:
+        job, usage = run.job, run.usage
         sources = self._sources(job)
-        if usage is None and not sources:
+        if job.runtime_s is None or (usage is None and not sources):
             return
-        self._check_bounds(run, sources)
+        lesson = lesson_of(run, self._settings.min_coverage)
+        if sources:
+            self._check_bounds(run, lesson, sources)
         imported = usage is not None and usage.origin in _IMPORTED
+        self._has_imported |= imported
         for key in _imported_keys(job) if imported else _measured_keys(job):
             ledger = self._ledgers.get(key) or Ledger()
-            ledger.learn(run, self._settings)
+            ledger.learn(run, lesson, self._settings.min_runs)
             self._ledgers.put(key, ledger)
 
     def forecast(self, job: Job) -> Forecast:
@@ -104,7 +114,7 @@ class History:
 
     def _sources(self, job: Job) -> _Sources:
         """What is known, nearest first."""
-        keys = (*_measured_keys(job), *_imported_keys(job))
+        keys = _measured_keys(job) + (_imported_keys(job) if self._has_imported else ())
         return [(ledger, key[0]) for key in keys if (ledger := self._ledgers.get(key))]
 
     def _best(self, sources: _Sources, quantity: _Quantity) -> tuple[Tally, Basis] | None:
@@ -135,10 +145,10 @@ class History:
         """Each kind of evidence has its own record, and so its own margin."""
         return self._margins[quantity, basis, len(tally.values) >= self._settings.min_runs]
 
-    def _check_bounds(self, run: Run, sources: _Sources) -> None:
+    def _check_bounds(self, run: Run, lesson: Lesson, sources: _Sources) -> None:
         """Holds the bounds that stood before this run against what it used."""
         job, usage = run.job, run.usage
-        gpu_mib = least_gpu_memory_mib(run)
+        gpu_mib = lesson.gpu_memory.mib if lesson.gpu_memory else None
         host_mib = usage.peak_host_memory_mib if usage else None
         ran_out = job.state is State.OUT_OF_GPU_MEMORY or (usage is not None and usage.evicted)
         missed = None
@@ -146,10 +156,10 @@ class History:
             if peak_mib is None or not (found := self._best(sources, quantity)):
                 continue
             tally, basis = found
-            ceiling_mib, margin = tally.safe_ceiling(), self._margin(quantity, tally, basis)
             nearest = sources[0][0]
-            if nearest.reserves_pool and quantity is _GPU_MEMORY:
+            if quantity is _GPU_MEMORY and nearest.reserves_pool:
                 continue
+            ceiling_mib, margin = tally.safe_ceiling(), self._margin(quantity, tally, basis)
             if quantity is _GPU_MEMORY and basis is Basis.OWN_RUNS and not nearest.suspended:
                 missed = ran_out or peak_mib > _with_margin(ceiling_mib, margin)
             margin.observe((peak_mib - _MEMORY_HEADROOM_MIB) / max(ceiling_mib, 1))

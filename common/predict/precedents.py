@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,23 +13,26 @@ _NONE = array("q")
 
 
 class Precedents:
-    """Rows are numbered as they come, and the oldest are overwritten."""
+    """Rows are numbered as they come, and the oldest are overwritten. A group is a hash."""
 
     def __init__(self, width: int, capacity: int) -> None:
-        self.count = 0
+        self.count = self._oldest = 0
         self._capacity = capacity
         self._rows = np.zeros((capacity, width))
         self._ended_at = np.zeros(capacity)
         self._numbers: dict[int, array[int]] = {}
 
-    def add(self, row: Sequence[float], ended_at: float, groups: Sequence[Hashable]) -> None:
+    def add(self, row: Sequence[float], ended_at: float, groups: Sequence[int]) -> None:
         place = self.count % self._capacity
         self._rows[place], self._ended_at[place] = row, ended_at
-        for group in map(hash, groups):
-            self._numbers.setdefault(group, array("q")).append(self.count)
+        for group in groups:
+            if numbers := self._numbers.get(group):
+                numbers.append(self.count)
+            else:
+                self._numbers[group] = array("q", [self.count])
         self.count += 1
+        self._oldest = oldest = max(self.count - self._capacity, 0)
         if place == self._capacity - 1:
-            oldest = self._oldest
             self._numbers = {
                 group: numbers[bisect_left(numbers, oldest) :]
                 for group, numbers in self._numbers.items()
@@ -44,22 +47,17 @@ class Precedents:
             return self.count - split + int(newer.searchsorted(at))
         return self._oldest + int(older.searchsorted(at))
 
-    def latest(self, group: Hashable, most: int, count: int) -> "array[int]":
+    def latest(self, group: int, most: int, count: int) -> "array[int]":
         """The numbers of the group's last rows among the first `count`, oldest first."""
-        numbers = self._numbers.get(hash(group), _NONE)
+        numbers = self._numbers.get(group, _NONE)
         end = len(numbers) if count == self.count else bisect_left(numbers, count)
-        found = numbers[max(end - most, 0) : end]
+        found = numbers[end - most if end > most else 0 : end]
         if found and found[0] < self._oldest:
             return found[bisect_left(found, self._oldest) :]
         return found
 
-    def row(self, number: int) -> list[float]:
-        values: list[float] = self._rows[number % self._capacity].tolist()
-        return values
+    def cell(self, number: int, column: int) -> float:
+        return self._rows.item(number % self._capacity, column)
 
     def rows(self, numbers: "array[int]") -> Array:
         return self._rows.take(np.frombuffer(numbers, np.int64) % self._capacity, axis=0)
-
-    @property
-    def _oldest(self) -> int:
-        return max(self.count - self._capacity, 0)

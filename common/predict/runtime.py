@@ -8,8 +8,9 @@ quantile of the votes that covers 95% of them.
 
 import math
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from gputrim.common.records.jobs import Job, State
 
 _AIMED_MISS_RATE = 0.045  # a little under 5%, since the longest jobs report their misses late
 _AT_LIMIT = 0.98
+_RAN_ITS_COURSE = (State.COMPLETED, State.TIMEOUT)
 # Voters: the last runs of the user, of the same request, of the same name by anyone, and of all.
 _VOTERS = (80, 24, 24, 8)
 
@@ -50,9 +52,9 @@ _COLUMNS = {
     "from_request": (_SAME, 0.0),
     "from_others": (_SAME, 0.0),
 }
-_CAPS = np.array([cap for cap, _ in _COLUMNS.values()])
-_NAME, _ENDED, _RUNTIME, _REACHED, _RANK = map(
-    list(_COLUMNS).index, ("name", "ended_min", "runtime_s", "at_limit", "rank")
+_CAPS = np.tile([cap for cap, _ in _COLUMNS.values()], (sum(_VOTERS), 1))
+_NAME, _LOG_LIMIT, _ENDED, _RUNTIME, _REACHED, _RANK = map(
+    list(_COLUMNS).index, ("name", "log_limit", "ended_min", "runtime_s", "at_limit", "rank")
 )
 _UNKNOWN_YET = (0.0,) * (len(_COLUMNS) - _RUNTIME)
 
@@ -64,6 +66,9 @@ _MEMORY = 20_000  # lessons; older ones fade, so that the weights follow drift
 _STUDY_EVERY = 10  # once there have been that many
 _CAUTION_STEP = 0.03
 
+# On arrays this short, the wrappers of `sum` and `cumsum` cost a third of the call.
+_total, _running_total = np.add.reduce, np.add.accumulate
+
 
 class Runtime(NamedTuple):
     point_s: float
@@ -71,6 +76,11 @@ class Runtime(NamedTuple):
     runs: int  # of the same request, among the voters
     newcomer: bool  # the user has no run yet, so this is a guess from other users' jobs
     limit_chance: float  # of running until the time limit
+
+
+class _Request(NamedTuple):
+    groups: tuple[int, ...]  # in the order of _VOTERS
+    columns: tuple[float, ...]  # the start of its row, up to log_limit
 
 
 class _Question(NamedTuple):
@@ -104,8 +114,7 @@ class RuntimeModel:
         self._caution = -math.log(_AIMED_MISS_RATE)
 
     def predict(self, job: Job) -> Runtime | None:
-        question = self._ask(job, _groups(job), self._precedents.count)
-        if not question.voters[-1]:
+        if not (question := self._ask(job, self._precedents.count)):
             return None
         votes = self._vote(job, question)
         limit_chance = float(votes.weights.dot(votes.at_limit))
@@ -114,58 +123,43 @@ class RuntimeModel:
 
     def expect(self, job: Job, of_runtimes_s: Callable[[Array], Array]) -> float | None:
         """The mean of a function of the runtime. With two humps, no single runtime gives it."""
-        question = self._ask(job, _groups(job), self._precedents.count)
-        if not question.voters[-1]:
+        if not (question := self._ask(job, self._precedents.count)):
             return None
         votes = self._vote(job, question)
         return float(votes.weights.dot(of_runtimes_s(votes.runtimes_s)))
 
     def learn(self, job: Job) -> None:
         """From a job that has ended, and that no neighbour slowed."""
-        runtime_s, ended_at = job.runtime_s, job.ended_at
+        runtime_s, ended_at, precedents = job.runtime_s, job.ended_at, self._precedents
         if not runtime_s or ended_at is None or runtime_s < 0:
             return
-        groups, count = _groups(job), self._precedents.count
-        question = self._ask(job, groups, self._precedents.count_before(job.submitted_at))
-        if question.voters[-1] and (count < _MEMORY or count % _STUDY_EVERY == 0):
+        count = precedents.count_before(job.submitted_at)
+        studies = precedents.count < _MEMORY or precedents.count % _STUDY_EVERY == 0
+        if studies and (question := self._ask(job, count)):
             self._study(job, runtime_s, question)
-        row = question.row
+        request = _request_of(job)
+        own = precedents.latest(request.groups[0], 1, count)
+        alike = precedents.latest(request.groups[1], 1, count)
+        row = self._row(job, request, own, alike)
         row[_ENDED:_RANK] = (
             ended_at / 60,
             runtime_s,
             _SAME * min(runtime_s / (job.held.time_limit_s or math.inf), 1),
             reached_limit(job),
-            job.state not in (State.COMPLETED, State.TIMEOUT),
+            job.state not in _RAN_ITS_COURSE,
         )
-        self._precedents.add(row, ended_at, groups)
+        precedents.add(row, ended_at, request.groups)
 
-    def _ask(self, job: Job, groups: tuple[Hashable, ...], count: int) -> _Question:
-        """Describes a job as it looked when `count` runs had ended."""
-        latest, asked, now_min = self._precedents.latest, job.requested, job.submitted_at / 60
-        voters = [latest(group, most, count) for group, most in zip(groups, _VOTERS, strict=True)]
-        own, alike = voters[:2]
-        name, log_limit = float(hash(job.name)), math.log(asked.time_limit_s or 4 * 3600)
-        log_pause, log_previous, same_name = 9.0, 7.0, False
-        if own:
-            previous = self._precedents.row(own[-1])
-            log_pause = math.log1p(abs(now_min - previous[_ENDED]))
-            log_previous, same_name = math.log(previous[_RUNTIME]), previous[_NAME] == name
-        row = [
-            hash(job.user),
-            hash(job.workload.key) if job.workload else name,
-            name,
-            hash(name_pattern(job.name)),
-            (asked.time_limit_s or 0) * 2,
-            hash((asked.gpus, asked.nodes, asked.gpu_type or "")),
-            hash((job.account, job.partition)),
-            log_limit,
-            log_pause,
-            log_previous,
-            math.log(self._precedents.row(alike[-1])[_RUNTIME]) if alike else 0,
-            now_min,
-            now_min,
-            *_UNKNOWN_YET,
-        ]
+    def _ask(self, job: Job, count: int) -> _Question | None:
+        """Describes a job as it looked when `count` runs had ended, if any had."""
+        request, precedents = _request_of(job), self._precedents
+        voters = list(map(precedents.latest, request.groups, _VOTERS, repeat(count)))
+        own, alike, _, anyone = voters
+        if not anyone:
+            return None
+        row = self._row(job, request, own, alike)
+        log_limit, log_pause, log_previous = row[_LOG_LIMIT : _LOG_LIMIT + 3]
+        same_name = bool(own) and precedents.cell(own[-1], _NAME) == row[_NAME]
         situation = (
             1,
             (log_pause - 3) / 3,
@@ -176,27 +170,44 @@ class RuntimeModel:
         )
         return _Question(row, situation, voters)
 
+    def _row(
+        self, job: Job, request: _Request, own: "array[int]", alike: "array[int]"
+    ) -> list[float]:
+        cell, now_min = self._precedents.cell, job.submitted_at / 60
+        return [
+            *request.columns,
+            math.log1p(abs(now_min - cell(own[-1], _ENDED))) if own else 9.0,
+            math.log(cell(own[-1], _RUNTIME)) if own else 7.0,
+            math.log(cell(alike[-1], _RUNTIME)) if alike else 0.0,
+            now_min,
+            now_min,
+            *_UNKNOWN_YET,
+        ]
+
     def _vote(self, job: Job, question: _Question) -> _Votes:
         own, alike, namesakes, anyone = question.voters
         rows = self._precedents.rows(own + alike + namesakes + anyone)
         rows[:, _RANK:] = _standing(len(own), len(alike), len(namesakes), len(anyone))
-        differences = np.log1p(np.minimum(np.abs(rows - question.row), _CAPS))
+        differences = rows - question.row
+        np.abs(differences, out=differences)
+        np.minimum(differences, _CAPS[: len(rows)], out=differences)
+        np.log1p(differences, out=differences)
         scores = differences.dot(np.dot(question.situation, self._importance))
         weights = np.exp(scores - scores[scores.argmax()])
         at_limit, runtimes_s = rows[:, _REACHED], rows[:, _RUNTIME]
-        if limit_s := job.requested.time_limit_s:
+        if limit_s := float(job.requested.time_limit_s or 0):
             # A run that was cut off needed more than it got: all of this limit, for all we know.
             runtimes_s = np.minimum(runtimes_s + at_limit * limit_s, limit_s)
-        return _Votes(differences, weights / weights.sum(), runtimes_s, at_limit)
+        return _Votes(differences, weights / _total(weights), runtimes_s, at_limit)
 
     def _count(self, job: Job, votes: _Votes) -> tuple[float, float]:
         """The runtime with the best expected min/max ratio to the truth, and the bound."""
         order = votes.runtimes_s.argsort()
         times_s, weights = votes.runtimes_s[order], votes.weights[order]
-        longer = (weights / times_s).cumsum()
-        accuracy = (weights * times_s).cumsum() / times_s + (longer[-1] - longer) * times_s
+        longer = _running_total(weights / times_s)
+        accuracy = _running_total(weights * times_s) / times_s + (longer[-1] - longer) * times_s
         point_s = times_s.item(accuracy.argmax())
-        place = int(weights.cumsum().searchsorted(1 - math.exp(-self._caution)))
+        place = int(_running_total(weights).searchsorted(1 - math.exp(-self._caution)))
         # Where even the longest vote is too often too short, more caution stretches it.
         stretch = 1.1 * max(1, self._caution - 4)
         bound_s = max(point_s, times_s.item(min(place, len(order) - 1))) * stretch
@@ -222,10 +233,31 @@ class RuntimeModel:
             self._importance = self._importance + step[:, :, 0]
 
 
-def _groups(job: Job) -> tuple[Hashable, ...]:
-    asked, pattern = job.requested, name_pattern(job.name)
-    request = (job.user, pattern, asked.time_limit_s or 0, asked.gpus, asked.nodes)
-    return job.user, request, (pattern,), ()
+def _request_of(job: Job) -> _Request:
+    asked = job.requested
+    return _request(
+        job.user,
+        job.workload.key if job.workload else job.name,
+        job.name,
+        asked.time_limit_s or 0,
+        (asked.gpus, asked.nodes, asked.gpu_type or ""),
+        (job.account, job.partition),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _request(
+    user: str, workload: str, name: str, limit_s: int, size: tuple[object, ...], place: object
+) -> _Request:
+    pattern = name_pattern(name)
+    groups = user, (user, pattern, limit_s, *size[:2]), (pattern,), ()
+    columns = (
+        *map(hash, (user, workload, name, pattern)),
+        limit_s * 2,
+        *map(hash, (size, place)),
+        math.log(limit_s or 4 * 3600),
+    )
+    return _Request(tuple(map(hash, groups)), tuple(map(float, columns)))
 
 
 @lru_cache(maxsize=2048)

@@ -1,6 +1,7 @@
 """Recent values of one quantity, and how high the next may be."""
 
 import math
+from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ _RUNS = (2, 3, 4, 5, 6, 8, 11, 16, 31)
 _T_90 = (3.08, 1.89, 1.64, 1.53, 1.48, 1.41, 1.37, 1.34, 1.31)
 _T_99 = (31.82, 6.96, 4.54, 3.75, 3.36, 3.00, 2.76, 2.60, 2.46)
 _MAX_LOG_REACH = math.log(4)  # over the highest value seen; more would only look precise
+_NONE = array("d")  # half the memory of tuples, which counts in 150,000 ledgers
 
 
 class Tally:
@@ -19,17 +21,18 @@ class Tally:
     __slots__ = ("_safe", "exact", "seen")
 
     def __init__(self) -> None:
-        self.exact: tuple[float, ...] = ()  # from runs that showed their whole need
-        self.seen: tuple[float, ...] = ()  # those, and lower bounds from all other runs
+        self.exact = _NONE  # from runs that showed their whole need
+        self.seen = _NONE  # those, and lower bounds from all other runs
         self._safe: tuple[object, float] = None, 0.0  # the last answer, and what was seen by then
 
     def add(self, value: float, *, exact: bool) -> None:
+        latest = array("d", (value,))
         if exact:
-            self.exact = (*self.exact[1 - WINDOW :], value)
-        self.seen = (*self.seen[1 - WINDOW :], value)
+            self.exact = self.exact[1 - WINDOW :] + latest
+        self.seen = self.seen[1 - WINDOW :] + latest
 
     @property
-    def values(self) -> tuple[float, ...]:
+    def values(self) -> Sequence[float]:
         return self.exact or self.seen
 
     @property

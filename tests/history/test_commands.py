@@ -69,6 +69,14 @@ def test_a_backtest_sees_only_what_had_ended(tmp_path):
     assert [runtime_s for _, runtime_s, _, _ in predicted(99)] == [None, None, 600, 600]
 
 
+def test_a_second_process_changes_no_prediction(tmp_path, monkeypatch):
+    table = read(tmp_path, daily(6, AdminComment=jobstats(20))).table
+    alone = backtest(table, PredictSettings())
+    monkeypatch.setattr("gputrim.common.replay.backtest._JOBS_WORTH_A_PROCESS", 0)
+    assert backtest(table, PredictSettings()).equals(alone)
+    assert alone["trims"].to_list() == [False] * 3 + [True] * 3
+
+
 def test_a_backtest_is_scored_beside_the_baselines(tmp_path):
     rows = [
         *daily(9, AdminComment=jobstats(20)),

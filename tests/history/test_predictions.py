@@ -1,10 +1,14 @@
+import gc
 import random
+import sys
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gputrim.common.config.predict import PredictSettings
-from gputrim.common.decide.time_limit import time_limit_notice
+from gputrim.common.decide.time_limit import advised_limit_s, time_limit_notice
 from gputrim.common.predict.history import History
 from gputrim.common.predict.precedents import Precedents
 from gputrim.common.records.forecasts import Basis, Forecast
@@ -19,8 +23,8 @@ TRIMMED = {"trimmed": True, "granted": SHARE}
 class Site:
     """Runs one job after another."""
 
-    def __init__(self, runs=1 << 12, **settings):
-        self.history, self.now = History(PredictSettings(**settings), runs), T0
+    def __init__(self, runs=1 << 12, **options):
+        self.history, self.now = History(PredictSettings(**options), runs), T0
 
     def ran(self, times=1, change=lambda ended: ended, **fields):
         for _ in range(times):
@@ -79,6 +83,29 @@ def test_a_glimpse_is_no_basis_but_may_raise_a_bound():
     assert (memory.runs, memory.point, memory.bound > 30_000) == (3, 6144, True)
 
 
+def with_cards(*changes):
+    def change(ended):
+        cards = tuple(replace(ended.usage.gpus[0], **fields) for fields in changes)
+        return Run(ended.job, replace(ended.usage, gpus=cards))
+
+    return change
+
+
+def test_a_card_that_worked_without_memory_is_no_basis():
+    assert Site().ran(5, memory_mib=0, busy=0.2).forecast().gpu_memory_mib is None
+    assert Site().ran(5, memory_mib=0, busy=0).forecast().gpu_memory_mib.basis is Basis.OWN_RUNS
+
+
+def test_with_one_cards_memory_unknown_the_peak_is_only_a_lower_bound():
+    site = Site().ran(5, with_cards({}, {}, {}, {"peak_memory_mib": None}), gpus=4)
+    assert site.forecast(gpus=4).gpu_memory_mib.basis is Basis.RELATIVES
+
+
+def test_a_busy_share_that_few_samples_gave_is_not_learnt():
+    forecast = Site().ran(5, with_cards({"measured_s": 10})).forecast()
+    assert (forecast.gpu_memory_mib.basis, forecast.busy) == (Basis.OWN_RUNS, None)
+
+
 @pytest.mark.parametrize("state", [State.FAILED, State.TIMEOUT, State.OUT_OF_GPU_MEMORY])
 def test_a_failure_suspends_until_relearned(state):
     site = Site().ran(3).ran(state=state, memory_mib=100, **TRIMMED)
@@ -116,12 +143,8 @@ def test_a_peak_that_scales_with_the_card_is_a_reservation(on_small_card_mib, re
 
 
 def test_cards_that_were_never_touched_are_not_counted():
-    def with_spare_card(ended):
-        (card,) = ended.usage.gpus
-        spare = replace(card, peak_memory_mib=0, mean_busy=0, peak_busy=0)
-        return Run(ended.job, replace(ended.usage, gpus=(card, spare)))
-
-    forecast = Site().ran(3, with_spare_card, gpus=2).forecast(gpus=2)
+    spare = {"peak_memory_mib": 0, "mean_busy": 0, "peak_busy": 0}
+    forecast = Site().ran(3, with_cards({}, spare), gpus=2).forecast(gpus=2)
     assert (forecast.gpus_used.bound, forecast.busy.point) == (1, 0.2)
 
 
@@ -144,14 +167,78 @@ def test_only_so_much_is_remembered():
     assert site.forecast(user="49", workload=Workload("49", "49")).runtime_s.point == 600
 
 
+def size_of(root):
+    seen, found = {}, [root]
+    while found:
+        each = found.pop()
+        if id(each) not in seen and not callable(each):
+            seen[id(each)] = sys.getsizeof(each)
+            found += gc.get_referents(each)
+    return sum(seen.values())
+
+
+def test_memory_stays_flat_while_users_names_and_workloads_keep_changing():
+    site, sizes = Site(runs=64, max_workloads=4), []
+    for number in range(2560):
+        name = "".join(chr(ord("a") + int(digit)) for digit in str(number // 8))
+        site.ran(user=name, name=name, workload=Workload(name, name + "s"), memory_mib=900 + number)
+        if number in (2047, 2559):
+            sizes.append(size_of(site.history))
+    assert sizes[1] < sizes[0] * 1.05
+
+
+RUNS = st.fixed_dictionaries(
+    {
+        "memory_mib": st.none() | st.integers(64, 80_000),
+        "busy": st.none() | st.floats(0, 1),
+        "runtime_s": st.integers(0, 9000),
+        "state": st.sampled_from([State.COMPLETED] * 6 + list(State)[3:]),
+        "trimmed": st.sampled_from([False, False, False, True]),
+        "usage": st.sampled_from(
+            [{}] * 6 + [{"shared": True}, {"coverage": 0.3}, {"origin": Origin.SACCT}]
+        ),
+    }
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(RUNS, max_size=12))
+def test_only_whole_runs_allow_a_trim_and_its_bound_covers_them_and_all_since(runs):
+    site, good, since_failure, highest_mib = Site(), 0, 3, 0
+    for fields in runs:
+        forecast = site.ran(**fields).forecast()
+        memory, runtime = forecast.gpu_memory_mib, forecast.runtime_s
+        assert not runtime or 0 < runtime.point <= runtime.bound <= 7200
+        assert not forecast.busy or 0 <= forecast.busy.point <= forecast.busy.bound <= 1
+        if "origin" in fields["usage"]:
+            continue
+        state, mib = fields["state"], fields["memory_mib"]
+        whole = bool(
+            state is State.COMPLETED and mib and not (fields["trimmed"] or fields["usage"])
+        )
+        failed = state not in (State.COMPLETED, State.CANCELLED, State.INTERRUPTED)
+        good, since_failure = good + whole, 0 if failed else since_failure + whole
+        highest_mib = max(highest_mib, mib or 0) if good else 0
+        assert (memory is not None and memory.basis is Basis.OWN_RUNS) == (good >= 3)
+        assert forecast.suspended or since_failure >= 3
+        assert not good or memory.bound >= 1.15 * highest_mib
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.none() | st.integers(1, 10**6), st.floats(1, 10**6), st.integers(0, 24))
+def test_an_advised_limit_is_at_least_twice_the_bound_and_at_most_half(limit_s, bound_s, runs):
+    advised_s = advised_limit_s(job(requested=Resources(time_limit_s=limit_s)), bound_s, runs)
+    assert advised_s is None or (runs >= 10 and 2 * bound_s <= advised_s <= limit_s / 2)
+
+
 @pytest.mark.parametrize("count", [3, 4, 6, 8])
 def test_precedents_know_what_had_ended_by_any_time(count):
     precedents = Precedents(width=1, capacity=4)
     for number in range(count):
-        precedents.add([number], ended_at=10 * number, groups=["all"])
+        precedents.add([number], ended_at=10 * number, groups=[7])
     kept = range(max(count - 4, 0), count)
     for at in range(0, 10 * count, 5):
-        known = precedents.latest("all", 9, precedents.count_before(at))
+        known = precedents.latest(7, 9, precedents.count_before(at))
         assert list(known) == [number for number in kept if 10 * number < at]
 
 
