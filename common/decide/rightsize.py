@@ -4,6 +4,8 @@ Invariants: a trim rests on the workload's own measured runs or on a stated need
 shortens a time limit; and whatever stands in its way turns it into advice with that reason.
 """
 
+from dataclasses import replace
+
 from gputrim.common.config.root import Config
 from gputrim.common.decide.supply import Supply
 from gputrim.common.decide.trims import Case, Need, Terms, Trim, cheaper_type, fewer_gpus, share
@@ -54,12 +56,14 @@ def _choose(
     if job.requested.is_share or not job.requested.gpus:
         return "it asks for less than a whole GPU"
     stale_s = max(_STALE_AFTER_LOOKS * config.service.interval_s, _STALE_AFTER_AT_LEAST_S)
-    if now - supply.at > stale_s:
+    if abs(now - supply.at) > stale_s:
         return "gputrim has no recent view of the cluster"
     need = need_of(forecast, terms, config, now)
     if isinstance(need, str):
         return need
 
+    if _has_expired(forecast, config, now):
+        forecast = replace(forecast, gpus_used=None, runtime_by_gpu_type_s={})
     pools = [pool for pool in supply.pools if pool.serves(job.partition)]
     case = Case(job, need, forecast, pools, terms, config)
     results = [option(case) for option in (fewer_gpus, share, cheaper_type)]
@@ -68,7 +72,8 @@ def _choose(
         return next(result for result in results if isinstance(result, str))
     best = min(trims, key=lambda trim: trim.obstacle is not None)
     every = config.rightsize.control_every
-    if not best.obstacle and not need.stated and every and terms.draw < 1 / every:
+    rests_on_runs = not need.stated or best is results[0]
+    if not best.obstacle and rests_on_runs and every and terms.draw < 1 / every:
         return f"one run in {every} is left untrimmed, to measure the workload alone"
     return best
 
@@ -90,9 +95,9 @@ def need_of(forecast: Forecast, terms: Terms, config: Config, now: float) -> Nee
         return Need(stated_mib, own_busy, reason, stated=True)
     if memory is None:
         return "gputrim has not measured enough runs of this workload"
-    expires_s = config.rightsize.history_expires_s
-    if forecast.last_run_at is not None and now - forecast.last_run_at > expires_s:
-        return f"this workload has not run for over {format_duration(expires_s)}"
+    if _has_expired(forecast, config, now):
+        expires = format_duration(config.rightsize.history_expires_s)
+        return f"this workload has not run for over {expires}"
     if busy is None:
         return "gputrim has not measured how busy this workload keeps a GPU of its own"
     used = f"used {format_size(memory.point)} and kept the GPU {busy.point:.0%} busy"
@@ -100,6 +105,11 @@ def need_of(forecast: Forecast, terms: Terms, config: Config, now: float) -> Nee
         return Need(memory.bound, busy.bound, f"{memory.runs} earlier runs {used}")
     doubt = "gputrim has not measured enough runs of this very workload"
     return Need(memory.bound, busy.bound, f"{memory.runs} similar runs {used}", doubt=doubt)
+
+
+def _has_expired(forecast: Forecast, config: Config, now: float) -> bool:
+    ran_at = forecast.last_run_at
+    return ran_at is not None and abs(now - ran_at) > config.rightsize.history_expires_s
 
 
 def _is_own(estimate: Estimate) -> bool:

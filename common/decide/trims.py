@@ -78,11 +78,13 @@ def share(case: Case) -> Trim | str:
     cards_mib = [pool.card_mib for pool in pools if pool.card_mib]
     if not cards_mib:
         return "the size of the GPUs that it could get is not known"
-    # One figure must hold on whichever card it lands: the largest asks most for busy time.
+    # One figure must hold on whichever card it lands, or be too large to land there. The largest
+    # asks most for busy time, and the smallest for the driver's reserve.
+    parts = {mib: share_of_card(need.memory_mib, need.busy, mib, settings) for mib in cards_mib}
     largest_mib = max(cards_mib)
-    part = share_of_card(need.memory_mib, need.busy, largest_mib, settings)
-    share_mib = max(math.ceil(part * largest_mib / _GIB - 1e-9), 1) * _GIB
-    if share_mib >= largest_mib or (part > settings.max_share and not need.stated):
+    wanted_mib = max(min(part * mib, mib + 1) for mib, part in parts.items())
+    share_mib = max(math.ceil(wanted_mib / _GIB - 1e-9), 1) * _GIB
+    if share_mib >= largest_mib or (parts[largest_mib] > settings.max_share and not need.stated):
         return f"it needs most of a GPU: {need.reason}"
     if not need.stated and settings.only_when_contended and not _contended(case, eligible):
         return "GPUs are not scarce now, so it gains nothing by sharing one"

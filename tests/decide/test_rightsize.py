@@ -68,6 +68,7 @@ def test_a_light_job_gets_a_share_sized_by_its_busy_time_and_a_longer_limit():
         ({"nodes": (node(free_gpus=2),)}, "not scarce"),
         ({"nodes": (node(gpu_memory_mib=None),)}, "not known"),
         ({"now": T0 + 3600}, "no recent view"),
+        ({"now": T0 - 3600}, "no recent view"),
         ({"draw": 0.01}, "one run in 20"),
     ],
 )
@@ -124,6 +125,14 @@ def test_untouched_gpus_are_dropped():
     assert decide(asking(gpus=8, nodes=2), forecast(gpus_used=own(2))).mode is Mode.ADVISE
 
 
+def test_a_stated_need_drops_no_gpus_on_old_runs_nor_without_controls():
+    def given(last_run_at=T0, **terms):
+        expected = forecast(gpus_used=own(2), last_run_at=last_run_at)
+        return decide(job(gpus=8), expected, stated_memory_mib=9000, **terms).resources
+
+    assert (given().gpus, given(T0 - 90 * 86400), given(draw=0.01)) == (2, None, None)
+
+
 class TestHardwareChoice:
     HEAVY = forecast(
         busy=0.9, runtime_s=own(1000), runtime_by_gpu_type_s={"a100": 1000, "l4": 1200}
@@ -165,6 +174,66 @@ def test_shares_that_fit_a_card_neither_overfill_it_nor_slow_anyone_too_much(nee
     assert sum(mib for mib, _ in placed) <= CARD_MIB - limits.driver_reserve_mib
     for _, busy in placed:
         assert slowdown(busy, sum(b for _, b in placed) - busy) <= limits.max_slowdown + 1e-6
+
+
+CARDS = st.lists(st.sampled_from([4864, 16384, 24576, 81920]), min_size=1, max_size=3, unique=True)
+BASES = st.sampled_from([Basis.OWN_RUNS] * 4 + list(Basis))
+
+
+def sized_nodes(cards_mib):
+    return tuple(node(str(mib), gpu_type=str(mib), gpu_memory_mib=mib) for mib in cards_mib)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(CARDS, st.integers(1, 40_000), st.sampled_from([0, 0.01, 0.1, 0.3]))
+def test_a_share_covers_the_need_on_every_card_that_it_fits(cards_mib, memory_mib, busy):
+    given = decide(expected=forecast(memory_mib, busy), nodes=sized_nodes(cards_mib)).resources
+    share_mib = given and given.gpu_memory_mib
+    for mib in (mib for mib in cards_mib if share_mib and share_mib <= mib):
+        assert share_of_card(memory_mib, busy, mib, ENFORCE.rightsize) * mib <= share_mib + 1e-6
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    st.builds(
+        forecast,
+        gpu_memory_mib=st.builds(own, st.integers(1, 30_000), BASES) | st.none(),
+        busy=st.floats(0, 0.4),
+        gpus_used=st.none() | st.builds(own, st.integers(0, 4), BASES),
+        suspended=st.sampled_from([None] * 5 + ["it failed"]),
+        reserves_pool=st.sampled_from([False] * 5 + [True]),
+        last_run_at=st.sampled_from([T0] * 5 + [0]),
+    ),
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "stated_memory_mib": st.integers(1, 90_000),
+            "cannot_change": st.sampled_from([None, None, "it is not requeueable"]),
+            "max_time_limit_s": st.integers(60, 20_000),
+            "time_limit_is_default": st.booleans(),
+        },
+    ),
+    st.sampled_from([1, 1, 4]),
+    CARDS,
+)
+def test_a_trim_rests_on_own_runs_or_a_stated_need_and_never_shortens_a_limit(
+    expected, terms, gpus, cards_mib
+):
+    decision = decide(job(gpus=gpus), expected, sized_nodes(cards_mib), **terms)
+    if decision.action is Action.LEAVE:
+        assert (decision.resources, bool(decision.reason)) == (None, True)
+        return
+    given, memory = decision.resources, expected.gpu_memory_mib
+    assert given.time_limit_s >= 7200
+    assert 0 < given.gpus <= gpus
+    assert ("not applied" in decision.reason) == (decision.mode is Mode.ADVISE)
+    if decision.mode is Mode.ENFORCE:
+        assert not (expected.suspended or expected.reserves_pool or terms.get("cannot_change"))
+        assert given.time_limit_s <= max(7200, terms.get("max_time_limit_s", given.time_limit_s))
+        measured = memory and memory.basis is Basis.OWN_RUNS and expected.last_run_at
+        assert measured or "stated_memory_mib" in terms
+        if given.gpus < gpus and not given.is_share:
+            assert (expected.gpus_used.basis, expected.last_run_at) == (Basis.OWN_RUNS, T0)
 
 
 def test_two_thousand_mib_fits_a_46068_mib_card_fewer_than_24_times():

@@ -1,5 +1,10 @@
 """An array of tasks ordered from small to large, judged by the real history."""
 
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from gputrim.common.config.root import Config
 from gputrim.common.decide.rightsize import Terms
 from gputrim.common.decide.sweep import sweep
@@ -58,3 +63,29 @@ def test_after_a_miss_nothing_is_trimmed_and_trims_are_undone_in_any_mode():
     (decision,) = decide([*peaks(6000, 6000, 6000), missed], TRIMMED, job("10"), mode="advise")
 
     assert (decision.action, decision.mode) == (Action.RESTORE, Mode.ENFORCE)
+
+
+def test_a_sibling_that_completed_far_over_its_share_sends_the_others_back():
+    def after(memory_mib):
+        last = run("4", memory_mib=memory_mib, trimmed=True, granted=SHARE)
+        return [decision.action for decision in decide([*peaks(6000, 6000, 6000), last], TRIMMED)]
+
+    assert (after(7000), after(20_000)) == ([], [Action.RESTORE])
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    st.lists(st.integers(5900, 6100) | st.integers(64, 30_000), max_size=6),
+    st.lists(st.booleans(), min_size=1, max_size=4),
+    st.booleans(),
+)
+def test_only_agreeing_runs_trim_and_a_rerun_restores_every_sibling(peaks_mib, trimmed, rerun):
+    pending = [replace(TRIMMED if each else WAITING, id=str(n)) for n, each in enumerate(trimmed)]
+    decisions = decide(peaks(*peaks_mib), *pending, *[job("r", is_rerun=True)] * rerun)
+    restored = [decision.job for decision in decisions if decision.action is Action.RESTORE]
+    assert restored in ([], everyone := [each for each in pending if each.trimmed])
+    assert not rerun or restored == everyone
+    for trim in (decision for decision in decisions if decision.action is Action.TRIM):
+        assert not (rerun or trim.job.trimmed or len(peaks_mib) < 3)
+        assert max(peaks_mib) < trim.resources.gpu_memory_mib
+        assert max(peaks_mib) <= 1.5 * sorted(peaks_mib[-5:])[-2] + 512
