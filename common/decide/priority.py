@@ -20,6 +20,8 @@ from gputrim.common.records.decisions import Action, Decision, Mode, Policy
 from gputrim.common.records.jobs import Job, PriorityWeights, Snapshot
 
 _STEPS = 20  # each change costs the scheduler an update, so offsets move in steps
+_MOVES_AT_STEPS = 0.75  # more than a half, so that a forecast between two steps does not flicker
+_RETRY_S = 600  # a change that keeps failing, or being undone, is one decision for this long
 _LEAST_POINTS = 100
 _SHORT_S = 3600
 
@@ -33,8 +35,11 @@ class Grounds(NamedTuple):
     waited: float
     penalty: float
 
-    def offset(self, step: int) -> int:
-        return round((max(self.shortness, self.waited) - self.penalty) * _STEPS) * step
+    def offset(self, step: int, current: int) -> int:
+        steps = (max(self.shortness, self.waited) - self.penalty) * _STEPS
+        return (
+            current if abs(steps * step - current) < _MOVES_AT_STEPS * step else round(steps) * step
+        )
 
 
 class Scope(NamedTuple):
@@ -123,7 +128,7 @@ def prioritize(
                 known[request] = shortness(runtimes, job, now)
             waited_s = now - job.submitted_at - blocked_s.get((job.id, job.submitted_at), 0)
             grounds = scope.grounds(known[request], waited_s, penalty_of(job), config.priority)
-            wanted = grounds.offset(step)
+            wanted = grounds.offset(step, job.priority_offset)
         plans.append((job, scope.mode, grounds, wanted))
         # Sharers are held behind what a whole-GPU job really gets, not what it is only advised.
         real = wanted if scope.mode is Mode.ENFORCE or job.held.is_share else job.priority_offset
@@ -144,7 +149,9 @@ def prioritize(
             evidence={name: round(value, 2) for name, value in grounds._asdict().items()},
             priority_offset=points,
             # An offset may come round again, but advice is worth recording only once.
-            occasion=f"{now:.3f}" if mode is Mode.ENFORCE else "",
+            occasion=f"{job.priority_offset} {points} {now // _RETRY_S:.0f}"
+            if mode is Mode.ENFORCE
+            else "",
         )
 
 
@@ -155,7 +162,7 @@ def count_blocked(before: BlockedTimes, pending: Sequence[Job], elapsed_s: float
 
 
 def request_of(job: Job) -> object:
-    """Jobs with the same one are equally short."""
+    """Jobs with the same one have the same forecast."""
     return job.user, job.name, job.workload, job.requested, job.account, job.partition
 
 

@@ -89,7 +89,8 @@ class Enforcement(SlurmModel):
             short = known[request] = priority.shortness(self._history.runtimes, job, self.now)
         penalty = self._ledger.penalty(job) if self._ledger.books.balances else 0
         waited_s = self.now - job.submitted_at
-        return scope.grounds(short, waited_s, penalty, self._config.priority).offset(self._step)
+        grounds = scope.grounds(short, waited_s, penalty, self._config.priority)
+        return grounds.offset(self._step, task.offset)
 
     def _rightsize(self, task: Task) -> None:
         job, config = task.job, self._config

@@ -73,7 +73,32 @@ def test_what_is_settled_or_not_ours_is_left_alone():
     )
 
 
-@settings(deadline=None)
+def test_an_offset_does_not_flicker_between_two_steps():
+    def moved(hours, offset):
+        old = waiting("1", "slow", submitted_at=T0 - hours * 3600, priority_offset=offset)
+        return offsets(old).get("1")
+
+    assert [moved(37.1, 800), moved(37.3, 750), moved(37.9, 750)] == [None, None, 800]
+
+
+def test_a_change_that_does_not_take_is_not_a_new_decision_at_every_look():
+    def occasion(after_s):
+        pending = (waiting("1", "quick"),)
+        snapshot = Snapshot(at=T0 + after_s, pending=pending, priority_weights=WEIGHTS)
+        return next(prioritize(snapshot, RUNTIMES, lambda _: 0, {}, ENFORCE)).occasion
+
+    assert occasion(0) == occasion(30) != occasion(600)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(-20, 20), st.integers(48, 999), st.sampled_from(["quick", "slow"]))
+def test_no_boost_lifts_a_job_over_one_that_has_waited_long_enough(step, hours, name):
+    old = waiting("1", "slow", submitted_at=T0 - hours * 3600, priority_offset=50 * step)
+    found = offsets(old, waiting("2", name))
+    assert found.get("1", old.priority_offset) == 1000 >= found["2"]
+
+
+@settings(derandomize=True, deadline=None)
 @given(
     st.lists(
         st.tuples(

@@ -52,7 +52,7 @@ def test_shards_go_first_fit():
     assert cluster.find(Shape(1, 1, 0.8)) is cluster.find(Shape(1, 1)) is None
 
 
-@settings(deadline=None)
+@settings(derandomize=True, deadline=None)
 @given(
     st.lists(
         st.tuples(st.sampled_from([0.25, 0.6, 1, 2, 4]), st.integers(0, 50), st.integers(1, 99)),
