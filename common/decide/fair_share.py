@@ -83,18 +83,25 @@ def admit(
     if room <= _ROUNDING:
         return []
     # Draining the cluster for a job is pointless if work without an end leaves it too little.
-    attainable = capacity_gpus - sum(job.held.gpus for job in holding if job.kind in _OPEN_ENDED)
+    lasting = [job for job in holding if job.kind in _OPEN_ENDED]
+    attainable = capacity_gpus - sum(job.held.gpus for job in lasting)
     overdue_at = now - standing.settings.reserve_after_s
-    quotas = Quotas(standing.rules, holding, now)
+    quotas, drained = Quotas(standing.rules, holding, now), Quotas(standing.rules, lasting, now)
+    tree = standing.rules.tree
+    kept: set[str] = set()  # accounts whose quota is kept for overdue work
     contest = _Contest(standing, holding, {} if carry is None else carry)
     admitted = []
-    for queues in _by_rank(waiting, standing.rules.tree):
+    for queues in _by_rank(waiting, tree):
         contest.open(queues)
         while room > _ROUNDING and (queue := contest.next_queue()):
             taken, unmet = 0.0, False
             while queue and not taken:
                 job = queue.popleft()
-                if quotas.hold(job):
+                if kept and not kept.isdisjoint(tree.lineage(job.account)):
+                    continue
+                if hold := quotas.hold(job):
+                    if hold.account and job.submitted_at <= overdue_at and not drained.hold(job):
+                        kept.add(hold.account)
                     continue
                 if job.held.gpus <= room + _ROUNDING:
                     taken = job.held.gpus
@@ -108,6 +115,7 @@ def admit(
             room -= taken
             contest.served(taken, unmet)
         contest.carry_over()
+    contest.forget_the_absent()
     return admitted
 
 
@@ -183,6 +191,11 @@ class _Contest:
                 surplus = self._held[child.path] - held * child.weight / weights
                 carried = self._carry.get(child.path, 0.0) + surplus * min(1.0, parent.given / held)
                 self._carry[child.path] = max(-parent.widest, min(parent.widest, carried))
+
+    def forget_the_absent(self) -> None:
+        """A carry lasts no longer than its owner's balance in the ledger."""
+        for path in self._carry.keys() - self._lately.keys() - self._held.keys():
+            del self._carry[path]
 
     def _enter(self, parent: _Branch, child: _Branch) -> None:
         path = child.path

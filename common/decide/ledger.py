@@ -10,6 +10,7 @@ from gputrim.common.records.jobs import Job, RunKey, Snapshot
 
 _PENALTY_STEP = 0.05  # each change costs a scheduler update for every pending job
 _FORGET_BELOW_GPU_S = 1e-3
+_LOOK_S = 300  # a job may end this long after the time that its snapshot carries
 
 
 @dataclass(slots=True)
@@ -53,31 +54,33 @@ class Ledger:
     def charge(self, snapshot: Snapshot, unbilled_gpus: Mapping[RunKey, float]) -> None:
         """Charges the time since the last call, even if the service was away for it."""
         now, since = snapshot.at, self.books.at
-        if since is not None and now <= since:
-            return
         self.advance(now)
         if since is None:
             return
         jobs = {job.key: job for job in (*snapshot.running, *snapshot.ended)}
         for key, job in jobs.items():
-            if job.started_at is not None:
+            # One that ends far ahead did so before the clock was set back, and has been charged.
+            if job.started_at is not None and (job.ended_at or now) <= now + _LOOK_S:
                 start, end = max(since, job.started_at), min(now, job.ended_at or now)
                 self.add(job, job.held.gpus, start, end, unbilled_gpus.get(key, 0.0))
 
     def advance(self, now: float) -> None:
+        """Follows a clock that is set back, or nothing would be charged until it caught up."""
         books = self.books
         since = now if books.at is None else books.at
         decay = math.exp(-max(0.0, now - since) / self._mean_life_s)
-        self._period_start = period_bounds(self._settings.period, now)[0]
-        for users in books.balances.values():
+        self._period_start, period_end = period_bounds(self._settings.period, now)
+        for account, users in list(books.balances.items()):
             for user, balance in list(users.items()):
                 balance.used_gpu_s *= decay
                 balance.unbilled_gpu_s *= decay
-                if since < self._period_start:
+                if not self._period_start <= since < period_end:
                     balance.period_gpu_s = 0.0
-                    if balance.used_gpu_s < _FORGET_BELOW_GPU_S:
-                        del users[user]
-        books.at = max(now, since)
+                if not balance.period_gpu_s and balance.used_gpu_s < _FORGET_BELOW_GPU_S:
+                    del users[user]
+            if not users:
+                del books.balances[account]
+        books.at = now
 
     def add(self, job: Job, gpus: float, start: float, end: float, unbilled: float = 0.0) -> None:
         if end <= start:

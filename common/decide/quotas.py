@@ -30,6 +30,7 @@ class Hold:
     used: float | None
     clears_at: float | None = None  # at the latest; None where running work has no time limit
     never: bool = False  # the job alone is over the limit
+    account: str | None = None  # whose quota it is, if it is one of gputrim's on what is held
 
     @property
     def reason(self) -> str:
@@ -143,7 +144,8 @@ class Quotas:
         excess = used + size(job) - limit
         if excess <= _ROUNDING:
             return None
-        return Hold(quota, holder, limit, used, freed_by(self._jobs[account], size, excess))
+        clears_at = freed_by(self._jobs[account], size, excess)
+        return Hold(quota, holder, limit, used, clears_at, account=account)
 
 
 def freed_by(running: Iterable[Job], size: Callable[[Job], float], amount: float) -> float | None:

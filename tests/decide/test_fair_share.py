@@ -101,7 +101,7 @@ def test_past_use_counts_and_fades():
 def test_a_job_is_charged_once_even_if_it_ran_while_the_service_was_away():
     ledger = charged(rules(), [], hours=1)
     ended = replace(started(queue("a"), T0 + 2 * HOUR)[0], ended_at=T0 + 5 * HOUR)
-    for hours in (6, 7, 3):  # the last is a clock that was set back
+    for hours in (6, 7, 3, 4):  # with a clock that is set back
         ledger.charge(Snapshot(at=T0 + hours * HOUR, ended=(ended,)), {})
     assert ledger.period_gpu_hours() == {"a": 3}
 
@@ -234,3 +234,67 @@ def test_admission_keeps_within_the_cluster_and_the_quota_and_wastes_nothing(ask
     assert len(set(admitted)) == len(admitted)
     for left in set(waiting) - set(admitted):
         assert left.held.gpus > (room if left.account == "z" else min(room, allowance))
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.lists(st.sampled_from([0.25, 1, 2]), min_size=1, max_size=3),
+    st.integers(1, 4),
+    st.sampled_from([(4, 99), (99, 4), (6, 5)]),
+    st.sampled_from(["x", "y"]),
+)
+def test_a_stream_of_small_work_starves_no_wide_job(sizes, width, room, account):
+    gpus, quota = room
+    accounts = {"lab": {"max_gpus": quota}, "x": {"parent": "lab"}, "y": {"parent": "lab"}}
+    known = standing(rules(accounts=accounts))
+    wide, running = job("wide", account="x", gpus=width, user="bob"), []
+    small = [job(str(n), account=account, gpus=sizes[n % len(sizes)]) for n in range(20)]
+    for minute in range(40):
+        now = T0 + 60 * minute
+        waiting = [replace(each, submitted_at=now) for each in small] + [wide] * bool(minute)
+        running = running[1:] + admit(waiting, running[1:], gpus, known, now)
+        if wide in running:
+            break
+    assert wide in running
+
+
+def test_a_quota_is_not_kept_for_a_job_that_actors_leave_too_little():
+    known = standing(rules(accounts={"a": {"max_gpus": 4}}))
+    waiting = [job("wide", account="a", gpus=4), *queue("a", 9), *queue("b", 2)]
+    for kind, admitted in ((Kind.ACTOR, {"a": 3, "b": 2}), (Kind.TASK, {"b": 2})):
+        holding = started(queue("a", kind=kind))
+        assert split(admit(waiting, holding, 8, known, T0 + HOUR)) == admitted
+
+
+def test_charging_goes_on_after_a_clock_was_a_year_ahead():
+    jobs = started(queue("a"))
+    ledger = charged(rules(), jobs, hours=365 * 24)
+    for hours in (1, 3):
+        ledger.charge(Snapshot(at=T0 + hours * HOUR, running=tuple(jobs)), {})
+    assert ledger.period_gpu_hours() == {"a": 2}
+
+
+def test_owners_that_have_left_are_forgotten():
+    ledger, carry = charged(rules(), started(queue("a") + queue("b")), hours=1), {}
+    admit(queue("a", 9) + queue("b", 9), [], 3, standing(rules(), ledger), T0, carry)
+    assert carry
+    for days in (20, 40):
+        ledger.charge(Snapshot(at=T0 + days * 24 * HOUR), {})
+    admit(queue("c"), [], 3, standing(rules(), ledger), T0, carry)
+    assert (ledger.books.balances, carry) == ({}, {})
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.integers(1, 99), max_size=6), st.integers(0, 40), st.integers(1, 60))
+def test_a_charge_does_not_depend_on_when_the_ledger_looks(looks, start, hours):
+    [running] = started(queue("a", gpus=2), T0 + start * HOUR)
+    ended = replace(running, ended_at=T0 + (start + hours) * HOUR)
+
+    def after(looks):
+        ledger = Ledger(rules())
+        for at in (T0 + hour * HOUR for hour in (0, *sorted(looks), 100)):
+            listed = {"ended": (ended,)} if at >= ended.ended_at else {"running": (running,)}
+            ledger.charge(Snapshot(at=at, **listed), {running.key: 1})
+        return ledger.period_gpu_hours()["a"], ledger.mean_gpus()["a", "alice"]
+
+    assert after(looks) == pytest.approx((2 * hours, after([])[1]))
