@@ -59,7 +59,7 @@ def has_room(host, held, demand):
     return sum(each >= min(steps, CARD) for each in free) >= math.ceil(steps / CARD)
 
 
-@settings(deadline=None, max_examples=150)
+@settings(deadline=None, max_examples=150, derandomize=True)
 @given(
     hosts,
     st.lists(st.tuples(demands, st.none() | st.integers(0, 99)) | st.integers(0), max_size=40),

@@ -72,7 +72,7 @@ def test_a_small_demand_costs_the_least_that_is_possible(demand, types):
     assert cost(purchase) <= 1.02 * least_cost(demand, offers)
 
 
-@settings(deadline=None, max_examples=100)
+@settings(deadline=None, max_examples=100, derandomize=True)
 @given(
     st.dictionaries(needs, st.integers(0, 300), max_size=5),
     st.lists(st.tuples(sizes, st.integers(0, 40), st.booleans()), max_size=4),

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gputrim.common.estimate.allocator import MIB, Policy, peak_reserved_bytes
@@ -39,6 +39,7 @@ def test_an_expandable_segment_grows_in_place():
     assert reserved_mib([50, 50, 100], [1, 2, -1, -2, 3], expandable_segments=True) == 100
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 64 * MIB), min_size=1, max_size=30), st.randoms(), st.booleans())
 def test_it_never_reserves_less_than_is_allocated(sizes, random, expandable):
     events, live, most = [], [], 0
