@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
@@ -46,8 +47,21 @@ class Agent:
         self._failing: set[str] = set()
 
     def run(self, stop: threading.Event) -> None:
-        settings = self._settings
         self.courier.deliver()  # sets the clock, and sends what an earlier agent left
+        taken: list[NodeSample] = []
+        # On a thread of its own, so that a hung service pauses neither samples nor the guard.
+        with ThreadPoolExecutor(1, "courier") as post:
+            delivery = None
+            for sample in self._watch(stop):
+                taken.append(sample)
+                if delivery is None or delivery.done():
+                    if delivery:
+                        delivery.result()
+                    delivery, taken = post.submit(self.courier.deliver, *taken), []
+        self.courier.close(*taken)
+
+    def _watch(self, stop: threading.Event) -> Iterator[NodeSample]:
+        settings = self._settings
         while True:
             until_sample_s = self._sampled_s + settings.interval_s - time.monotonic()
             if self._has_trimmed_jobs and until_sample_s > settings.guard_interval_s:
@@ -57,9 +71,7 @@ class Agent:
             elif stop.wait(max(until_sample_s, 0)):
                 break
             else:
-                self.courier.add(self.sample())
-                self.courier.deliver()
-        self.courier.close()
+                yield self.sample()
 
     def sample(self) -> NodeSample:
         now_s, now = time.monotonic(), self.courier.now()
@@ -80,7 +92,7 @@ class Agent:
         evicted, self._evicted = self._evicted, set()
         longest_s = max(_LONGEST_INTERVALS * self._settings.interval_s, _STALL_S)
         return NodeSample(
-            sequence=self.courier.next_sequence(),
+            sequence=0,  # the courier numbers it
             at=now,
             interval_s=min(elapsed_s, longest_s),
             devices=devices,

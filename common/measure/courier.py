@@ -3,6 +3,8 @@
 import json
 import logging
 import time
+from collections.abc import Iterable
+from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -33,14 +35,9 @@ class Courier:
         """The service's time, carried on by a clock that nobody can move."""
         return time.monotonic() + self._offset_s
 
-    def next_sequence(self) -> int:
-        self._sequence += 1
-        return self._sequence
-
-    def add(self, sample: NodeSample) -> None:
-        self._spool.add(sample.sequence, encode(sample).encode())
-
-    def deliver(self) -> None:
+    def deliver(self, *samples: NodeSample) -> None:
+        """These, after any that the service still lacks."""
+        self._add(samples)
         try:
             for _ in range(_MOST_BATCHES_AT_ONCE):
                 before = self._received
@@ -55,9 +52,16 @@ class Courier:
         else:
             self._complaint = None
 
-    def close(self) -> None:
+    def close(self, *samples: NodeSample) -> None:
+        self._add(samples)
         self._spool.write_out()
         self._client.close()
+
+    def _add(self, samples: Iterable[NodeSample]) -> None:
+        for sample in samples:
+            self._sequence += 1
+            numbered = replace(sample, sequence=self._sequence)
+            self._spool.add(self._sequence, encode(numbered).encode())
 
     def _send(self, samples: list[bytes]) -> None:
         body = b'{"node":%b,"after":%d,"samples":[%b]}'

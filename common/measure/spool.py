@@ -85,7 +85,7 @@ class Spool:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 self._path.touch(mode=0o600, exist_ok=False)
-            disk = sqlite3.connect(self._path)
+            disk = sqlite3.connect(self._path, check_same_thread=False)  # one at a time
             disk.execute("PRAGMA auto_vacuum = FULL")
             disk.execute("CREATE TABLE IF NOT EXISTS samples (sequence INTEGER PRIMARY KEY, body)")
             self._disk = disk

@@ -16,10 +16,11 @@ from gputrim.common.measure.agent import Agent
 from gputrim.common.measure.finder import LocalJob
 from gputrim.common.measure.host import HostMeter
 from gputrim.common.measure.source import Card, Readings
+from gputrim.common.measure.spool import Spool
 from gputrim.common.records.jobs import Slot, State
 from gputrim.common.records.runs import Origin
 from gputrim.common.records.samples import DeviceReading, HostReading, ProcessReading
-from gputrim.common.service.client import ServiceClient
+from gputrim.common.service.client import ServiceClient, ServiceUnavailableError
 from gputrim.sandbox.gpu import ENVIRONMENT_VARIABLE, create_cards
 from gputrim.sandbox.gpu_source import SimulatedSource
 from gputrim.sandbox.waiting import wait_for
@@ -120,14 +121,30 @@ def test_samples_from_before_the_service_and_from_an_earlier_agent_arrive(node):
     node.start("7", 1000)
     attempt = running("7")
     agent = Agent(node.config, node.source, node)
-    for _ in range(120):
-        agent.courier.add(agent.sample())
-    agent.courier.deliver()
+    agent.courier.deliver(*(agent.sample() for _ in range(120)))
     with running_service(node.config, ScriptedScheduler(running=(attempt,))) as service:
         successor = Agent(node.config, node.source, node)
         successor.courier.deliver()
         assert service.tracker.inbox.samples_received == 120
         wait_for("the samples to be folded", lambda: measured_s(service, attempt))
+
+
+def test_a_hung_service_pauses_no_sample(node, monkeypatch):
+    reads, answer, read = [], threading.Event(), node.source.read
+
+    def hang(*_):
+        if reads:
+            answer.wait()
+        raise ServiceUnavailableError("no answer")
+
+    monkeypatch.setattr(node.source, "read", lambda: reads.append(1) or read())
+    monkeypatch.setattr(ServiceClient, "send", hang)
+    with node.agent():
+        try:
+            wait_for("more samples", lambda: len(reads) > 5)
+        finally:
+            answer.set()
+    assert len(Spool(node.config.state_dir / "spool-n1.db", 1).after(0, 1000)) == len(reads)
 
 
 def test_the_job_that_overran_its_share_gives_way_on_a_full_card(node):
@@ -209,8 +226,7 @@ def test_a_pool_is_recognised_where_the_source_names_no_process(node, monkeypatc
 def test_samples_are_kept_when_another_program_answers(node, monkeypatch):
     monkeypatch.setattr(ServiceClient, "send", lambda *_: b"<html>")
     agent = Agent(node.config, node.source, node)
-    agent.courier.add(agent.sample())
-    agent.courier.deliver()
+    agent.courier.deliver(agent.sample())
     assert (node.config.state_dir / "spool-n1.db").exists()
 
 
