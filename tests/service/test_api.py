@@ -121,3 +121,9 @@ def test_a_token_that_cannot_be_sent_is_refused_without_showing_it(tmp_path, sec
     with pytest.raises(GputrimError, match="must hold one line of plain text") as caught:
         ServiceClient(config).get("/health")
     assert "secret" not in str(caught.value).removeprefix(str(tmp_path))
+
+
+@pytest.mark.parametrize("job", ["", "7\x00", "7" * 201])
+def test_what_cannot_name_a_job_is_refused(http, job):
+    response = http.get("/v1/why", params={"job": job}, headers=TOKEN)
+    assert (response.status_code, response.json()["detail"][:9]) == (422, "query.job")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _SPELL_S = 3600  # unallocated time is stored in spells of up to this length
 _MOST_MISSED_LOOKS = 10
 
+JobParam = Annotated[str, Query(pattern=r"^[^\x00]{1,200}$")]  # PostgreSQL takes no NUL
 Moment = Annotated[float, Query(ge=0, le=1e11)]
 Rows = Annotated[int | None, Query(ge=1, le=10**9)]
 
@@ -66,7 +67,7 @@ class Reports(Feature):
         service = self.service
 
         @router.get("/v1/report")
-        def report(job: str, caller: CallerParam) -> Response:
+        def report(job: JobParam, caller: CallerParam) -> Response:
             live = Live(service.snapshot, service.tracker.run, service.tracker.timeline)
             return _json(read_job(service.store, service.config, job, live, caller.may_see))
 
