@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from gputrim.cli.collector import collect_less_often
 from gputrim.cli.daemon import until_signalled
 from gputrim.common.config.root import Config
 from gputrim.common.records.codec import encode
@@ -113,6 +114,7 @@ class Site:
 
 def serve(config: Config, site: Site, folded, worst_lag_s) -> None:
     stop = until_signalled()
+    collect_less_often()
     service = Service(config, site, FEATURES)
     take = service.tracker.inbox.take
 

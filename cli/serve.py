@@ -3,6 +3,7 @@
 import importlib
 import logging
 
+from gputrim.cli.collector import collect_less_often
 from gputrim.cli.daemon import until_signalled
 from gputrim.cli.options import ConfigOption
 from gputrim.common.config.root import load_config
@@ -16,6 +17,7 @@ def command(config_file: ConfigOption = None) -> None:
     """Follow the scheduler, store runs, carry out decisions, and serve the API and /metrics."""
     config = load_config(config_file)
     stop = until_signalled()
+    collect_less_often()
     site = importlib.import_module(f"gputrim.{config.scheduler}_integration.site")
     service = Service(config, site.scheduler(config), [*FEATURES, *site.FEATURES])
     with serving(build_api(service), config):

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -34,6 +35,7 @@ _DEVICE_GAUGES = (
 )
 
 
+@lru_cache(2**14)
 def label(text: str) -> str:
     return printable(text)[:100]
 
