@@ -51,8 +51,8 @@ CARDS = (
 # Shown when neither the site nor the user names a type. The first is the one in the headline.
 USUAL_TYPES = ("h100", "h200", "a100-80gb", "a100-40gb", "l40s", "l4", "t4")
 
-_MIG_PROFILE = re.compile(r"(\d)g\.(\d+)gb")
-_MIG_SLICES = 7
+_MIG_PROFILE = re.compile(r"([1-7])g\.([1-9]\d{0,2})gb")
+_MIG_SLICES, _A30_SLICES = 7, 4
 _MIG_USABLE_SHARE = 0.95  # A "5gb" slice has 4,864 MiB.
 
 
@@ -80,7 +80,7 @@ def _words(name: str) -> list[str]:
 
 
 def _slice_of(card: Card, slices: int, memory_gb: int) -> Card:
-    share = slices / _MIG_SLICES
+    share = min(slices / (_A30_SLICES if card.name == "a30" else _MIG_SLICES), 1)
     return replace(
         card,
         name=f"{card.name} {slices}g.{memory_gb}gb",

@@ -1,6 +1,5 @@
 """Runs a command under the probe, within limits, and collects its trace."""
 
-import json
 import os
 import select
 import shutil
@@ -26,7 +25,7 @@ from gputrim.common.estimate.probe.protocol import (
     Gap,
     Orders,
 )
-from gputrim.common.estimate.trace import CannotEstimateError, Trace
+from gputrim.common.estimate.trace import CannotEstimateError, Trace, read_report
 from gputrim.common.report.text import printable
 from gputrim.common.units import format_duration, format_size
 
@@ -70,7 +69,10 @@ def trace_command(
     from gputrim.common.estimate import isolation
 
     if not shutil.which(command[0]):
-        raise GputrimError(f"cannot run {command[0]!r}: no such program; try -- python train.py")
+        raise GputrimError(
+            f"cannot run {command[0]!r}: no such program. No shell reads the command; "
+            "try -- python train.py, or -- env NAME=VALUE python train.py"
+        )
     with tempfile.TemporaryDirectory(prefix="gputrim-estimate-") as folder:
         reports = Path(folder)
         launcher = [sys.executable, "-I", "-S", isolation.__file__, folder, str(limits.scratch_mib)]
@@ -153,17 +155,19 @@ def _private_bytes(pid: int) -> int:
 
 def _collect(reports: Path, ending: _Ending) -> Trace:
     if not (reports / STARTED_FILE).exists():
+        if ending.status:
+            raise CannotEstimateError(
+                f"the command failed (exit status {ending.status}) before it was seen to import "
+                f"PyTorch.{_quoted(ending.output)}"
+            )
         raise CannotEstimateError(
             "the program was not seen to import PyTorch. (A dry run gets in through PYTHONPATH, "
             f"which the command may add to but not replace.){_quoted(ending.output)}"
         )
-    outcomes = [json.loads(path.read_bytes()) for path in reports.glob(f"*{REPORT_SUFFIX}")]
-    for outcome in outcomes:
-        if "refusal" in outcome:
-            raise CannotEstimateError(printable(outcome["refusal"]))
-    if len(outcomes) > 1:
+    traces = [read_report(path.read_bytes()) for path in reports.glob(f"*{REPORT_SUFFIX}")]
+    if len(traces) > 1:
         raise CannotEstimateError("several of its processes use the GPU; estimate each by itself")
-    trace = Trace.model_validate(outcomes[0]) if outcomes else None
+    trace = traces[0] if traces else None
     failure = trace.failure if trace else None
     if ending.status and not failure:
         failure = f"exit status {ending.status}"

@@ -87,25 +87,25 @@ def _enter_namespaces() -> None:
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
 
+def mount_points(mountinfo: bytes) -> list[Path]:
+    """The kernel writes a space, tab, newline or backslash in a name as three octal digits."""
+    names = (line.split(b" ")[4] for line in mountinfo.split(b"\n") if line)
+    escape = re.compile(rb"\\([0-3][0-7]{2})")
+    return [Path(os.fsdecode(escape.sub(lambda m: bytes([int(m[1], 8)]), name))) for name in names]
+
+
 def _folders_to_overlay(working_dir: Path) -> list[Path]:
     """Outermost first. An overlay would hide mounts below it, so such a folder stays read-only."""
     home = os.environ.get("HOME")
     named = [os.environ.get(name) for name in ("TMPDIR", "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")]
     wanted = [working_dir, "/tmp", "/var/tmp", home, home and Path(home, ".cache"), *named]
     folders = {Path(name).resolve() for name in wanted if name and os.path.isdir(name)}  # noqa: PTH112
-    mount_points = [
-        Path(
-            os.fsdecode(
-                re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4])
-            )
-        )
-        for line in Path("/proc/self/mountinfo").read_bytes().splitlines()
-    ]
+    points = mount_points(Path("/proc/self/mountinfo").read_bytes())
     return sorted(
         folder
         for folder in folders
         if not folder.is_relative_to(_SHARED_MEMORY)
-        and not any(folder in point.parents for point in mount_points)
+        and not any(folder in point.parents for point in points)
     )
 
 

@@ -77,6 +77,7 @@ def test_inference_with_an_image_model(tmp_path):
         ("", "", "give either a command"),
         ("", "--batch 4 -- python train.py", "a program's own options go after its name"),
         ("", "-- train.py", "cannot run 'train.py': no such program"),
+        ("", "-- false", "failed (exit status 1) before it was seen to import PyTorch"),
         ("", "-- true", "was not seen to import PyTorch"),
         ("", "--memory-limit lots -- true", "--memory-limit: 'lots' is not a size"),
         ("", "--model org/name", "org/name is not a model's config.json"),

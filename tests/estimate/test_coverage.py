@@ -107,3 +107,30 @@ def test_trainer_is_led_through_its_evaluation_and_its_checkpoints_vanish(tmp_pa
     assert (trace.gaps, trace.batch_size) == ([], 8)
     assert 100 * 32 * 1024 * 4 in trace.sizes, "the evaluation's logits"
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_a_program_may_load_its_best_checkpoint_and_have_enums_in_its_batches(tmp_path):
+    source = """
+        import enum
+        Label = enum.Enum("Label", "CAT DOG")
+        for [(x, _)] in DataLoader([(torch.ones(8, 1), Label.CAT)] * 3, collate_fn=list):
+            step(model, optimizer, x.cuda())
+        print(torch.cuda.initial_seed(), torch.cuda.utilization())
+        torch.save(model.state_dict(), __file__ + ".pt")
+        for place, on_gpu in ((None, True), ("cpu", False)):
+            best = torch.load(f=__file__ + ".pt", map_location=place)
+            assert [weight.is_cuda for weight in best.values()] == [on_gpu] * 2
+            model.load_state_dict(best)
+        """
+    trace = trace_program(tmp_path, MODEL + source)
+    assert (trace.failure, trace.gaps, trace.ended) == (None, [], True)
+
+
+def test_endless_training_by_hand_on_the_cpu_is_refused_at_once(tmp_path):
+    source = """
+        weight = torch.ones(3, requires_grad=True)
+        while True:
+            weight.sum().backward()
+        """
+    with pytest.raises(GputrimError, match="without using the GPU"):
+        trace_program(tmp_path, source)

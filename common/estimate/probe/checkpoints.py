@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,26 @@ def install(ledger: Ledger, placement: Placement) -> None:
 
     torch.serialization.register_package(_READER_PRIORITY, lambda _: None, restore_on_gpu)
 
+    loading = threading.local()
+
     @around(torch, "load")
-    def _(load: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(file, (str, Path)) and _is_zip(file):
+    def _(load: Any, /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(f, (str, Path)) and _is_zip(f):
             kwargs["mmap"] = True
-        return load(file, *args, **kwargs)
+        # What the dry run itself saved does not say where it was. The GPU is the safe guess.
+        is_named = isinstance(map_location, (str, torch.device))
+        loading.place = place_named(map_location) if is_named else Place.GPU
+        try:
+            return load(f, map_location, *args, **kwargs)
+        finally:
+            loading.place = Place.META
+
+    @around(torch._utils, "_rebuild_meta_tensor_no_storage")
+    def _(rebuild: Any, *args: Any) -> Any:
+        tensor = rebuild(*args)
+        if (place := getattr(loading, "place", Place.META)) is not Place.META:
+            ledger.track(tensor.untyped_storage(), place)
+        return tensor
 
     @around(torch.Tensor, "_reduce_ex_internal")
     def _(pickle: Any, tensor: Any, protocol: int) -> Any:

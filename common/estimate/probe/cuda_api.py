@@ -101,12 +101,18 @@ def install(ledger: Ledger) -> None:
         "stream": _Stream,
         "Stream": _Stream,
         "Event": _Event,
-        **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _always(0)),
+        **dict.fromkeys(
+            (
+                "_exchange_device", "_maybe_exchange_device", "initial_seed", "utilization",
+                "memory_usage", "temperature", "power_draw",
+            ),
+            _always(0),
+        ),
         **dict.fromkeys(
             (
                 "init", "_lazy_init", "ipc_collect", "manual_seed", "manual_seed_all",
                 "set_rng_state", "set_rng_state_all", "reset_max_memory_allocated",
-                "set_per_process_memory_fraction",
+                "set_per_process_memory_fraction", "reset_accumulated_memory_stats",
             ),
             _always(None),
         ),

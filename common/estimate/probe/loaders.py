@@ -31,6 +31,7 @@ _SHARE_OF_TIME_LIMIT = 0.05
 _ENOUGH_ALIKE = 32
 _NEGLIGIBLE_GROWTH = 0.01
 _WEIGHT_OF_WAITING = 0.25
+_NESTED_OBJECTS = 2  # Attributes may lead in a circle, as those of an enum do.
 
 
 class Sighting(NamedTuple):
@@ -224,16 +225,16 @@ def _in_any_order(loader: Any, iterate: Any) -> Iterator[tuple[int, Any]]:
         yield position, fetcher.fetch(indices)
 
 
-def _size(batch: Any) -> int:
+def _size(batch: Any, objects: int = _NESTED_OBJECTS) -> int:
     """In elements; and by the longest, for text that the loop will tokenize and pad itself."""
     if isinstance(batch, Mapping):
-        return sum(map(_size, batch.values()))
+        return sum(_size(value, objects) for value in batch.values())
     if isinstance(batch, (list, tuple)):
-        sizes = [_size(item) for item in batch]
+        sizes = [_size(item, objects) for item in batch]
         is_text = bool(batch) and isinstance(batch[0], str)
         return len(sizes) * max(sizes) if is_text else sum(sizes)
     if isinstance(batch, str):
         return len(batch)
-    if hasattr(batch, "shape"):
-        return int(math.prod(batch.shape))
-    return _size(vars(batch)) if hasattr(batch, "__dict__") else 1
+    if isinstance(shape := getattr(batch, "shape", None), tuple):
+        return int(math.prod(shape))
+    return _size(vars(batch), objects - 1) if objects and hasattr(batch, "__dict__") else 1

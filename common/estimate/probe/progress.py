@@ -183,8 +183,6 @@ class Progress:
 
     def _step_ended(self, optimizer: Any, *_: Any) -> None:
         self._stepping, self.ledger.role = None, Role.ACTIVATIONS
-        if not self.ledger.peak_bytes:
-            refuse("it trains without using the GPU")
         self._beat(self._steps[id(optimizer)])
 
     def _beat(self, rhythm: Rhythm) -> None:
@@ -199,6 +197,8 @@ class Progress:
         done = self.steps if is_training else self.forwards - 1
         if done < MIN_STEPS:
             return
+        if not ledger.peak_bytes:
+            refuse("it trains without using the GPU")
         is_late = time.time() - orders().started_at > _SHARE_OF_TIME_LIMIT * orders().time_limit_s
         if is_late or (done >= orders().min_steps and self._is_quiet()):
             stop(self._outcome(ended=False))
@@ -249,14 +249,16 @@ class Progress:
         ledger = self.ledger
         # A shell around the program may hide its exit status.
         error = getattr(sys, "last_value", None)
+        # Another thread may still be allocating, so the events are taken before what they name.
+        events, count = list(ledger.events), len(ledger.grows_with_batch)
         ratios = (unlucky_ratio(sizes, sizes) for sizes in self._input_sizes.values())
         return {
             "failure": f"{type(error).__name__}: {error}" if error else None,
             "torch_version": torch.__version__,
-            "sizes": list(ledger.sizes),
-            "roles": list(ledger.roles),
-            "grows_with_batch": list(ledger.grows_with_batch),
-            "events": list(ledger.events),
+            "sizes": ledger.sizes[:count],
+            "roles": ledger.roles[:count],
+            "grows_with_batch": ledger.grows_with_batch[:count],
+            "events": events,
             "step": list(Counter(self._typical_step()).items()),
             "steps": self.steps or self.forwards,
             "batch_size": self._batch_sizes.get(True, self._batch_sizes.get(False)),

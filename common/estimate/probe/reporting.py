@@ -20,7 +20,8 @@ def orders() -> Orders:
 
 def report(outcome: dict[str, Any]) -> None:
     draft = orders().file(str(os.getpid()))
-    draft.write_text(json.dumps(outcome))
+    # An error may quote a file name that is not UTF-8, which JSON cannot hold.
+    draft.write_bytes(json.dumps(outcome, ensure_ascii=False).encode(errors="replace"))
     draft.rename(draft.with_suffix(REPORT_SUFFIX))
 
 
