@@ -68,6 +68,8 @@ def audit(
         pl.col("started_at").min(), until=(pl.col("started_at") + pl.col("runtime_s")).max()
     ).row(0)
     notes = _blind_spots(jobs)
+    if card_mib is None and (jobs["origin"] == Origin.SACCT.value).any():
+        notes.append("Peaks do not give the cards' size; advice on shards needs --gpu-memory.")
     spare_hours = None
     if cluster_gpus is None or since is None:
         notes.append("Unallocated hours need --nodes, --gpus-per-node and Start times.")

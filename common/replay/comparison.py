@@ -86,6 +86,8 @@ def replayable(table: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, list[str]
         raise GputrimError(f"job {untimed[0]} has no Submit time")
     if jobs["origin"].is_null().all():
         notes.append("The history has no GPU figures, so only the priority boost acts.")
+    elif _card_mib(jobs, site) is None:
+        notes.append("No job shares a card, since the cards' size is not known: give --gpu-memory.")
     else:
         notes.append(
             "An agent would have seen what accounting saw. The slowdown from sharing is a model, "
@@ -104,9 +106,7 @@ def replay(
     jobs: pl.DataFrame, site: Site, config: Config, advance: Callable[[], None] = lambda: None
 ) -> pl.DataFrame:
     """A row for each policy and job. `advance` is called once for each."""
-    if site.gpu_memory_mib is None:
-        cards = jobs["cards"].drop_nulls().explode().struct.field("memory_total_mib")
-        site = replace(site, gpu_memory_mib=cards.drop_nulls().mode().sort().first())  # type: ignore[arg-type]
+    site = replace(site, gpu_memory_mib=_card_mib(jobs, site))
     models = SlurmModel(site), Enforcement(site, config.model_copy(update={"mode": Mode.ENFORCE}))
     parts = []
     for policy, model in zip(POLICIES, models, strict=True):
@@ -126,6 +126,12 @@ def replay(
         about = jobs.select("label", "user", "nodes", "runtime_s", policy=pl.lit(policy))
         parts.append(about.hstack(pl.DataFrame(outcomes, _OUTCOME, orient="row")))
     return pl.concat(parts)
+
+
+def _card_mib(jobs: pl.DataFrame, site: Site) -> int | None:
+    """As given, or else the commonest that Jobstats saw."""
+    cards = jobs["cards"].drop_nulls().explode().struct.field("memory_total_mib")
+    return site.gpu_memory_mib or min(cards.drop_nulls().mode(), default=None)
 
 
 def _tasks(jobs: pl.DataFrame) -> Iterator[Task]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from gputrim.common.replay.attempts import NAME_PATTERN
+from gputrim.common.replay.attempts import HAS_GPUS, NAME_PATTERN
 
 WARM_UP = 0.1  # the part of the jobs that serves as history only
 
@@ -52,6 +52,7 @@ def score(tested: pl.DataFrame) -> Scores:
         *("runtime_s", "predicted_s", "bound_s", "new_user", "advised_s"),
         *("bound_mib", "trims", "used_mib"),
         pattern=NAME_PATTERN,
+        has_gpus=HAS_GPUS,
         limit_key=_LIMIT_S.fill_null(0),
     )
     jobs = _with_baselines(ended).slice(int(WARM_UP * len(ended)))
@@ -66,6 +67,8 @@ def score(tested: pl.DataFrame) -> Scores:
     if jobs["time_limit_s"].is_null().all():
         del points["requested limit"]
     groups = {"new users": jobs.filter("new_user")}
+    if jobs["has_gpus"].n_unique() > 1:  # only these are ever predicted live
+        groups["jobs with GPUs"] = jobs.filter("has_gpus")
     if jobs["partition"].n_unique() > 1:
         parts = jobs.sort("partition").partition_by("partition", as_dict=True)
         groups |= {f"partition {name}": part for (name,), part in parts.items()}

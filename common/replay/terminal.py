@@ -82,7 +82,7 @@ def _owners(kind: str, owners: Sequence[Owner], currency: str) -> Parts:
 def backtest_parts(scores: Scores) -> Parts:
     yield line(
         f"{plural(scores.jobs, 'job')} predicted, each from those that ended before it was "
-        f"submitted. {scores.scored_jobs:,} are scored: the first {WARM_UP:.0%} are history only."
+        f"submitted. {scores.scored_jobs:,} scored: the first {WARM_UP:.0%} are history only."
     )
     yield from _points("Runtime", scores.runtime)
     yield from _points("gputrim, by group", scores.runtime_by_group)

@@ -40,6 +40,7 @@ def test_the_audit_adds_up_and_corrects_the_worst_first(tmp_path):
     assert (result.jobs, result.gpu_jobs, result.gpu_hours, result.cost) == (12, 11, 23, 69)
     assert (result.active_gpu_hours, result.idle_gpu_hours) == pytest.approx((6.3, 15.7))
     assert (result.not_measured_gpu_hours, result.never_used_gpu_hours) == (1, 13)
+    assert any("--gpu-memory" in note for note in result.cannot_show)
     assert result.unallocated_gpu_hours == 4 * 49 - 23
     assert [(owner.name, owner.gpu_hours) for owner in result.users] == [("alice", 20), ("bob", 3)]
     assert [(fix.name, fix.sbatch) for fix in result.workloads] == [
@@ -88,6 +89,12 @@ def test_a_backtest_is_scored_beside_the_baselines(tmp_path):
     assert accuracy["requested limit"] == pytest.approx(10 / 24 / 9)
     trimming = scores.gpu_memory_bound[0]
     assert (trimming.jobs, trimming.coverage) == (7, pytest.approx(6 / 7))
+
+
+def test_a_backtest_scores_gpu_jobs_apart_where_there_are_others(tmp_path):
+    table = read(tmp_path, [*daily(4), *daily(3, 10, gpus=0)]).table
+    groups = score(backtest(table, PredictSettings())).runtime_by_group
+    assert {group.name: group.jobs for group in groups}["jobs with GPUs"] == 4
 
 
 def test_audit_reads_a_pipe_and_keeps_text_as_text():

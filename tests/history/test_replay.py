@@ -127,3 +127,11 @@ def test_jobs_that_are_left_out_are_named(tmp_path):
     _, _, result = replayed(tmp_path, [row(1), row(2, gpus=0), row(3, gpus=9)], Site(1, 2))
     assert result.jobs == 1
     assert "Left out, as too large for this cluster: 1 job: 3" in result.notes
+
+
+@pytest.mark.parametrize(("card_mib", "trimmed"), [(None, 0), (81920, 1)])
+def test_peaks_without_the_cards_size_share_nothing_and_say_so(tmp_path, card_mib, trimmed):
+    peaks = {"TRESUsageInMax": "gres/gpumem=6G,gres/gpuutil=10"}
+    _, _, result = replayed(tmp_path, [*lessons(**peaks), row(1, **peaks)], Site(1, 1, card_mib))
+    assert result.gputrim.trimmed_jobs == trimmed
+    assert any("--gpu-memory" in note for note in result.notes) != trimmed
