@@ -1,14 +1,12 @@
 """What a job, and each of its GPUs, is doing."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import zip_longest
 
 from gputrim.common.config.idle import IdleSettings
-from gputrim.common.decide.watch import Part, Reading, Watch
+from gputrim.common.decide.watch import Part, Watch
 from gputrim.common.records.jobs import Job, Kind, Slot
-from gputrim.common.records.runs import Run, Series, Timeline
 
 
 class Activity(StrEnum):
@@ -155,30 +153,3 @@ def _assess_reservation(job: Job, watch: Watch, settings: IdleSettings, now: flo
         silent_s=0.0 if activity is Activity.NOT_MEASURED else empty.quiet_s,
         holds_memory=False,
     )
-
-
-def assess_run(run: Run, timeline: Timeline, settings: IdleSettings) -> Assessment:
-    """What a run was doing at the end of its timeline.
-
-    A timeline's steps are means, which hide brief work: good for a report, never for a release.
-    """
-    usage = run.usage
-    if usage is None or not usage.gpus:
-        return Assessment(activity=Activity.NOT_MEASURED)
-    watch = Watch(serves_requests=usage.serves_requests)
-    slots = tuple(Slot(gpu.node, gpu.gpu_index) for gpu in usage.gpus)
-    step_s = timeline.step_s
-    for slot, series in zip(slots, timeline.gpus, strict=True):
-        for at, reading in _steps(timeline, series):
-            watch.see_card(slot, at, step_s, reading, settings)
-    for at, reading in _steps(timeline, timeline.host):
-        for node in {slot.node for slot in slots}:
-            watch.see_host(node, at, step_s, reading, settings)
-    steps = max((len(series) for gpu in timeline.gpus for series in gpu.values()), default=0)
-    end = timeline.started_at + steps * step_s
-    return assess(replace(run.job, slots=slots), watch, settings, end)
-
-
-def _steps(timeline: Timeline, series: Mapping[str, Series]) -> Iterator[tuple[float, Reading]]:
-    for step, values in enumerate(zip_longest(*series.values()), start=1):
-        yield timeline.started_at + step * timeline.step_s, dict(zip(series, values, strict=True))

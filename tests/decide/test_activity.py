@@ -1,9 +1,7 @@
 import pytest
 
-from gputrim.common.config.idle import IdleSettings
-from gputrim.common.decide.activity import Activity, assess_run
+from gputrim.common.decide.activity import Activity
 from gputrim.common.records.jobs import Slot
-from gputrim.common.records.runs import Timeline
 from gputrim.common.records.samples import ProcessReading
 from support.idling import (
     CPU_ONLY,
@@ -18,7 +16,6 @@ from support.idling import (
     host,
     running,
 )
-from support.records import T0, run
 
 SERVER = card(), host(serves_requests=True)
 MIG_SLICE = card(None, power_w=None), host()
@@ -78,15 +75,3 @@ def test_counters_that_disagree_are_noted():
     cluster = Idling().run(1, (card(0.99, sm_activity=0.0), host()))
     assert cluster.seen.activity is Activity.WORKING
     assert cluster.watches[running().key].contradicted_at == cluster.now
-
-
-def test_a_stored_run_is_judged_by_its_timeline():
-    busy = (0.9,) * 5 + (0.0,) * 55
-    timeline = Timeline(
-        started_at=T0,
-        step_s=60,
-        gpus=({"busy": busy},),
-        host={"cpu_cores": busy, "io_mib_s": (0.0,) * 60},
-    )
-    seen = assess_run(run(runtime_s=3600), timeline, IdleSettings())
-    assert (seen.activity, seen.silent_s) == (Activity.ABANDONED, 55 * 60)
