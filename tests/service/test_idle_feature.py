@@ -7,7 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from gputrim.common.records.decisions import Action
-from gputrim.common.records.jobs import Kind, Resources, Slot, State
+from gputrim.common.records.jobs import Kind, PriorityWeights, Resources, Slot, State
 from gputrim.common.records.runs import Run
 from gputrim.common.records.samples import NodeSample, SampleBatch
 from gputrim.common.service.access import Caller, identify
@@ -15,9 +15,10 @@ from gputrim.common.service.api import build_api
 from gputrim.common.service.features.fair_share import FairShare
 from gputrim.common.service.features.idle import IdleRelease
 from gputrim.common.service.features.keep import Keeps
+from gputrim.common.service.features.priority import Priority
 from gputrim.common.service.service import Service
 from support.idling import card, host, running, waiting
-from support.records import T0, node
+from support.records import T0, job, node
 from support.service import ScriptedScheduler, config_in
 
 
@@ -36,7 +37,9 @@ class Site:
         self.scheduler.show(nodes=(node("n1", gpus=1),), running=jobs, pending=waiting())
 
     def start(self):
-        self.service = Service(self.config, self.scheduler, [Keeps, IdleRelease, FairShare])
+        self.service = Service(
+            self.config, self.scheduler, [Keeps, IdleRelease, FairShare, Priority]
+        )
         self.service.tick()
 
     def restart(self):
@@ -96,6 +99,25 @@ def test_a_warning_that_did_not_go_out_does_not_count(site):
     assert site.run(16)[-2:] == [(41, Action.WARN), (56, Action.RELEASE)]
 
 
+def test_a_signal_sent_just_before_a_crash_counts_and_is_not_repeated(site, monkeypatch):
+    site.show(running(wants_checkpoint=True))
+    site.run(24)
+    monkeypatch.setattr(site.service.feature(IdleRelease), "decided", lambda entries: None)
+    site.run(1)
+    site.restart()
+    assert site.run(10) == [(10, Action.WARN), (25, Action.CHECKPOINT), (30, Action.RELEASE)]
+
+
+def test_time_on_hold_earns_no_boost_after_a_restart(site):
+    held = job("2", submitted_at=T0, priority=1, blocked=True)
+    site.scheduler.show(pending=(held,), priority_weights=PriorityWeights())
+    site.now += 30 * 86400
+    site.service.tick()
+    site.scheduler.show(pending=(replace(held, blocked=False),), priority_weights=PriorityWeights())
+    site.restart()
+    assert [decision.evidence["waited"] for decision in site.scheduler.applied] == [0]
+
+
 def test_an_agent_that_finds_no_batch_jobs_processes_is_not_believed_about_an_salloc(site):
     salloc = running(kind=Kind.INTERACTIVE)
     site.show(salloc, running("2", slots=(Slot("n1", 1),)))
@@ -104,9 +126,9 @@ def test_an_agent_that_finds_no_batch_jobs_processes_is_not_believed_about_an_sa
     assert Action.RELEASE in dict(map(reversed, site.run(50, found=())))
 
 
-@pytest.mark.parametrize("job", ["1", "7_1", "7"])
-def test_a_keep_survives_a_restart_and_expires(site, job):
-    assert site.keep(Caller("alice"), job=job).json()["until"] == T0 + 3600
+@pytest.mark.parametrize("name", ["1", "7_1", "7"])
+def test_a_keep_survives_a_restart_and_expires(site, name):
+    assert site.keep(Caller("alice"), job=name).json()["until"] == T0 + 3600
     site.restart()
     assert site.run(75) == [(60, Action.WARN), (75, Action.RELEASE)]
     assert "by alice: data" in site.service.store.journal.find(["1"])[0].decision.reason

@@ -17,6 +17,7 @@ from gputrim.common.records.jobs import Kind, RunKey, Snapshot
 from gputrim.common.records.samples import Moment
 from gputrim.common.service.feature import Feature
 from gputrim.common.service.features.keep import Keeps
+from gputrim.common.store.journal import fingerprint
 
 if TYPE_CHECKING:
     from gputrim.common.service.service import Service
@@ -78,6 +79,7 @@ class IdleRelease(Feature):
             warned = case.warned if case.warned and case.warned.signalled_at else None
             cases[key] = replace(case, warned=warned and replace(warned, signalled_at=None))
         self._commit(replace(review.state, cases=cases))
+        self._recall_signals([d for d in review.decisions if d.action is Action.CHECKPOINT])
         return review.decisions
 
     def decided(self, entries: Sequence[JournalEntry]) -> None:
@@ -88,6 +90,12 @@ class IdleRelease(Feature):
         }
         if confirmed:
             self._commit(replace(self._state, cases={**self._state.cases, **confirmed}))
+
+    def _recall_signals(self, signals: Sequence[Decision]) -> None:
+        """One that was sent just before a crash is in the journal, and will not be sent again."""
+        if marks := set(map(fingerprint, signals)):
+            entries = self.service.store.journal.find([signal.job.id for signal in signals])
+            self.decided([entry for entry in entries if fingerprint(entry.decision) in marks])
 
     def _see(self, moment: Moment) -> None:
         watch = self._watches.get(moment.key) or self._watches.setdefault(moment.key, Watch())
