@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from gputrim.cli.collector import collect_less_often
 from gputrim.cli.history_input import (
     DaysOption,
     GpuMemoryOption,
@@ -47,6 +48,7 @@ def command(
     from gputrim.common.replay.terminal import replay_parts
     from gputrim.common.report.terminal import show
 
+    collect_less_often()
     config = load_config(config_file)
     check_out(out, file)
     weights = PriorityWeights(weight_age, weight_fair_share, weight_job_size, max_age_days * 86400)

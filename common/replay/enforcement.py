@@ -47,8 +47,9 @@ class Enforcement(SlurmModel):
     def first_offset(self, task: Task) -> int:
         if task.shape.share is None:
             return self._offset(task)
-        ahead = [other for other in self.queue if other.shape.share is None]
-        queue = [_waiting(other, other.offset) for other in ahead]
+        # Of the whole-GPU jobs that have the same offset, the first speaks for all.
+        firsts = {other.offset: other for other in reversed(self.queue) if not other.shape.share}
+        queue = [_waiting(other, offset) for offset, other in firsts.items()]
         return priority.behind_whole_gpus([*queue, _waiting(task, self._offset(task))])[-1]
 
     def is_watching(self) -> bool:
@@ -174,7 +175,8 @@ class Enforcement(SlurmModel):
         return replace(task.job, state=State.RUNNING, started_at=task.started_at, slots=slots)
 
     def _pending(self) -> tuple[Job, ...]:
-        return tuple(task.job for task in self.queue)
+        """Enough of them to show that every GPU is wanted."""
+        return tuple(task.job for task in self.queue[: self.site.nodes * self.site.gpus_per_node])
 
     def _nodes(self) -> tuple[Node, ...]:
         site = self.site

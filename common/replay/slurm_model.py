@@ -84,7 +84,7 @@ class SlurmModel:
         self._sharers: defaultdict[Card, list[Task]] = defaultdict(list)
         self._endings: list[tuple[float, int, Task]] = []
         self._tickets = itertools.count()
-        self._recalculated_at = -math.inf
+        self._recalculated_at = self._recalculate_at = -math.inf
         self._usage = Ledger(FairShareSettings())
         self._fair_share: dict[tuple[str, str], float] = {}
 
@@ -96,16 +96,16 @@ class SlurmModel:
             self.now = min(
                 arriving.job.submitted_at if arriving else math.inf,
                 self._endings[0][0] if self._endings else math.inf,
-                max(self._recalculated_at + _RECALCULATE_S, self.now)
-                if self.is_watching()
-                else math.inf,
+                max(self._recalculate_at, self.now) if self.is_watching() else math.inf,
             )
             while self._endings and self._endings[0][0] <= self.now:
                 at, _, task = heapq.heappop(self._endings)
                 if task in self.running and task.ends_at == at:
                     self.stop(task)
-            if self.now >= self._recalculated_at + _RECALCULATE_S:
-                self._recalculated_at = self.now
+            if self.now >= self._recalculate_at:
+                # Less often for a long queue, or a cluster that is too small would take hours.
+                period_s = _RECALCULATE_S * max(len(self.queue) / _BACKFILL_DEPTH, 1)
+                self._recalculated_at, self._recalculate_at = self.now, self.now + period_s
                 self.recalculate()
                 self.queue.sort(key=_place_in_queue)
             while arriving and arriving.job.submitted_at <= self.now:
@@ -188,12 +188,13 @@ class SlurmModel:
             # Slurm plans by whole nodes, and seldom finds a gap for shards.
             if task.shape in too_large or task.shape.share is not None:
                 continue
+            if reservation and task.shape in too_long and self._deadline(task) > reservation.at:
+                continue
             if not (cards := cluster.find(task.shape)):
                 too_large.add(task.shape)
                 continue
             reservation = reservation or Reservation(cluster, queue[0].shape, self.running.values())
-            in_time = self._deadline(task) <= reservation.at
-            if in_time or (task.shape not in too_long and reservation.allows(cards)):
+            if self._deadline(task) <= reservation.at or reservation.allows(cards):
                 self._start(task, cards)
                 queue.remove(task)
             else:
