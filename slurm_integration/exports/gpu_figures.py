@@ -53,7 +53,7 @@ def _decoded(summaries: pl.DataFrame) -> pl.DataFrame:
             found = _cards(row, nodes)
             hosts.append((row, _total(nodes, "total_time"), _total(nodes, "used_memory")))
             cards += found
-        except (ValueError, zlib.error, KeyError, TypeError, AttributeError):
+        except (ValueError, zlib.error, KeyError, TypeError, AttributeError, OverflowError):
             continue
     by_card = pl.DataFrame(cards, _RAW_CARD, orient="row", strict=False).with_columns(
         _within(pl.col("mean_busy") / 100, 1),
@@ -72,7 +72,8 @@ def _cards(row: int, nodes: dict[str, Any]) -> list[tuple[Any, ...]]:
         used = node.get("gpu_used_memory") or {}
         total = node.get("gpu_total_memory") or {}
         for card in total | used | busy:
-            cards.append((row, name, card, busy.get(card), used.get(card), total.get(card)))
+            figures = (busy.get(card), used.get(card), total.get(card))
+            cards.append((row, name, card, *(f if f is None else float(f) for f in figures)))
     return cards
 
 

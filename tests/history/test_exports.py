@@ -1,10 +1,13 @@
+import base64
 import csv
 import gzip
 import io
+import json
 import re
 import time
 from pathlib import Path
 
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +17,7 @@ from gputrim.common.replay.attempts import runs_of
 from gputrim.slurm_integration.exports.columns import Need
 from gputrim.slurm_integration.exports.history import attempts_of
 from gputrim.slurm_integration.exports.source import read_file
+from gputrim.slurm_integration.exports.times import unix_times
 from support.exports import clock, grid, jobstats, parsable, read, row, save, step
 from support.shared import shared_file
 
@@ -104,6 +108,97 @@ def test_no_text_loses_or_changes_a_job(tmp_path_factory, name, line):
         ("2", 1, 3600),
     ]
     assert attempts.warnings == []
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    form=st.sampled_from(["default table", "csv", "csv, all quoted", "tabs", "unix times"]),
+    name=st.text("aß训 ,;'", max_size=8),
+    submit=st.integers(0, 10**8),
+    took=st.integers(1, 10**6),
+)
+def test_any_job_reads_the_same_in_other_forms(tmp_path_factory, form, name, submit, took):
+    rows = [row(1), row(2, JobName=f"n{name}n", submit=submit, took=took, ElapsedRaw=str(took))]
+    rows[0]["ElapsedRaw"] = "3600"
+    attempts = read(tmp_path_factory.mktemp("forms"), FORMS[form](rows))
+    assert attempts.table.select("name", "runtime_s").row(1) == (f"n{name}n", took)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    at=st.integers(10**9, 4 * 10**9),
+    pattern=st.sampled_from(
+        ["%Y-%m-%dT%H:%M:%S", "%d.%m.%Y %H:%M:%S", "%Y/%m/%d %I:%M:%S %p", "%Y-%m-%dT%H:%M:%S%z"]
+    ),
+    zone=st.sampled_from(
+        ["UTC0", "EST5EDT,M3.2.0,M11.1.0", "IST-5:30", "NZST-12NZDT,M9.5.0,M4.1.0"]
+    ),
+)
+def test_any_time_is_read_back_in_any_zone(at, pattern, zone):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", zone)
+        time.tzset()
+        text = time.strftime(pattern, time.localtime(at))
+        [found] = unix_times({"Start": pl.Series([text])})["Start"]
+        again = time.strftime(pattern, time.localtime(found))  # one hour a year comes twice
+    time.tzset()
+    assert again == text
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=4,
+)
+
+
+def damage(value, data):
+    """Replaces one part of a JSON value."""
+    if not value or not isinstance(value, dict | list) or data.draw(st.integers(0, 5)) == 5:
+        return data.draw(JSON)
+    key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    value[key] = damage(value[key], data)
+    return value
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(data=st.data(), part=st.sampled_from(["time", "tres", "state", "steps", "array", "job_id"]))
+def test_a_damaged_json_job_costs_no_other(tmp_path_factory, data, part):
+    recorded = json.loads(gzip.decompress((RECORDED / "sacct-25.11.json.gz").read_bytes()))
+    victim, *others = [job for job in recorded["jobs"] if job["steps"]][:4]
+    victim[part] = damage(victim[part], data)
+    attempts = read(tmp_path_factory.mktemp("json"), json.dumps({"jobs": [victim, *others]}))
+    assert {str(job["job_id"]) for job in others} <= set(attempts.table["id"])
+
+
+@pytest.mark.parametrize("busy", [[], "high", 10**400])
+def test_a_jobstats_figure_that_is_no_number_is_damage(tmp_path, busy):
+    attempts = read(tmp_path, [row(1, AdminComment=jobstats(busy))])
+    assert (len(attempts.table), attempts.damaged_summaries) == (1, 1)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(data=st.data())
+def test_a_damaged_jobstats_summary_costs_no_job(tmp_path_factory, data):
+    summary = json.loads(gzip.decompress(base64.b64decode(jobstats(50).removeprefix("JS1:"))))
+    packed = base64.b64encode(gzip.compress(json.dumps(damage(summary, data)).encode())).decode()
+    rows = [row(1, AdminComment=f"JS1:{packed}"), row(2, AdminComment=jobstats(50))]
+    attempts = read(tmp_path_factory.mktemp("jobstats"), rows)
+    assert attempts.table["cards"][1][0]["mean_busy"] == 0.5
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(data=st.data(), form=st.sampled_from(["sacct -p", "default table", "csv", "british dates"]))
+def test_a_damaged_file_is_read_or_refused_in_words(tmp_path_factory, data, form):
+    content = FORMS[form](ROWS)
+    content = content if isinstance(content, bytes) else content.encode()
+    at = data.draw(st.integers(0, len(content)))
+    noise = data.draw(st.binary(max_size=4) | st.sampled_from([b"\n", b"|", b'"', b"9" * 30]))
+    damaged = content[:at] + noise + content[at + data.draw(st.integers(0, 60)) :]
+    try:
+        assert len(read(tmp_path_factory.mktemp("damage"), damaged).table) <= len(ROWS)
+    except GputrimError as error:
+        assert str(error)
 
 
 @pytest.mark.parametrize(("version", "jobs"), [("22.05", 23), ("25.11", 26)])
