@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _SIGNAL = re.compile(r"(?<!\S)--signal[= ]+[\"']?(?:([BR]{1,2}):)?(\w+)", re.IGNORECASE)
 _DIRECTIVE = re.compile(r"^#SBATCH[^#\n]*", re.MULTILINE)
 _MOST_SIGNALS = 10_000
+_MESSAGES = (Action.REPORT, Action.WITHDRAW)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Actions:
         records = {record.id: record for record in self._client.queue(job_ids)}
         worked = [False] * len(decisions)
         alike: defaultdict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
+        last_words: list[tuple[JobRecord, str]] = []
         for place, decision in enumerate(decisions):
             record = records.get(decision.job.id)
             if record is None or not _is_unchanged(decision.job, record):
@@ -52,6 +54,8 @@ class Actions:
             if fields := _update_for(decision, record):
                 alike[tuple(fields.items())].append(place)
                 continue
+            if decision.action in _MESSAGES and _has_left_output(record):
+                last_words.append((record, decision.reason))
             try:
                 worked[place] = self._act(decision, record)
             except SlurmRefusedError as error:
@@ -60,13 +64,17 @@ class Actions:
             jobs = [records[decisions[place].job.id] for place in places]
             for place, ok in zip(places, self._client.update(jobs, dict(settings)), strict=True):
                 worked[place] = ok
+        outputs = Output.of_each(self._client.commands, [record for record, _ in last_words])
+        for record, reason in last_words:
+            if output := outputs.get(record.id):
+                output.append(_line(reason))
         return worked
 
     def _act(self, decision: Decision, record: JobRecord) -> bool:
         key, run = decision.job.key, self._client.commands.run
         running = record.state == "RUNNING"
         match decision.action:
-            case Action.REPORT | Action.WITHDRAW:
+            case action if action in _MESSAGES:
                 self._tell(record, decision.reason)
             case Action.WARN if running:
                 self._learn_signal(key, record)
@@ -87,13 +95,10 @@ class Actions:
         return True
 
     def _tell(self, record: JobRecord, reason: str) -> None:
-        """Best effort. A pending job has no output yet; its owner gets mail."""
-        line = f"gputrim: {printable(reason.removeprefix('gputrim: '))}"
+        """Best effort. Slurm writes to a running job's terminal or its error file."""
         try:
-            if record.state == "RUNNING":  # Slurm writes to its terminal or its error file
-                self._client.commands.run("scontrol", "notify", record.id, line)
-            elif record.is_batch and record.nodes and record.state != "PENDING":
-                Output.of(self._client.commands, record, host=record.nodes).append(line)
+            if record.state == "RUNNING":
+                self._client.commands.run("scontrol", "notify", record.id, _line(reason))
         except SlurmRefusedError as error:
             log.info("could not tell job %s: %s", record.label, error)
 
@@ -123,6 +128,15 @@ def parse_signal(options: str) -> WarningSignal | None:
     return WarningSignal(found[-1][1].upper(), "B" in found[-1][0].upper()) if found else None
 
 
+def _line(reason: str) -> str:
+    return f"gputrim: {printable(reason.removeprefix('gputrim: '))}"
+
+
+def _has_left_output(record: JobRecord) -> bool:
+    """A pending job has none yet; its owner gets mail."""
+    return record.is_batch and bool(record.nodes) and record.state not in ("PENDING", "RUNNING")
+
+
 def _is_unchanged(job: Job, record: JobRecord) -> bool:
     state = parse_state(record.state)
     if job.user != record.user or job.submitted_at != record.submitted_at:
@@ -137,7 +151,7 @@ def _update_for(decision: Decision, record: JobRecord) -> dict[str, str] | None:
     if record.state != "PENDING":
         return None
     if decision.action in (Action.TRIM, Action.RESTORE):
-        return update_fields(decision, record.admin_comment, record.tres_per_node)
+        return update_fields(decision, record)
     # A rerun's SiteFactor is what keeps its place in the queue.
     if decision.action is Action.PRIORITIZE and not decision.job.is_rerun:
         return {"SiteFactor": str(decision.priority_offset or 0)}

@@ -26,7 +26,7 @@ Row = Mapping[str, str]
 _QUEUE_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "UserName", "Account", "Partition", "QOS"),
     *("Reservation", "Name", "State", "Reason", "BatchFlag", "Requeue", "PriorityLong"),
-    *("SubmitTime", "StartTime", "EndTime", "TimeLimit", "NodeList"),
+    *("SubmitTime", "StartTime", "EndTime", "TimeLimit", "Deadline", "NodeList", "HetJobID"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "admin_comment"),
 )
 _JOBS_PER_COMMAND = 500
@@ -54,6 +54,8 @@ class JobRecord:
     started_at: int | None = None  # of a pending job, only an estimate
     ended_at: int | None = None  # of a running job, when its time is up
     time_limit_s: int | None = None
+    deadline: int | None = None
+    is_het: bool = False  # a component of a heterogeneous job
     nodes: str = ""
     tres: Tres  # what it holds, or waits for
     tres_per_node: str = ""
@@ -90,13 +92,7 @@ class CommandLineClient:
         self.commands = commands
 
     def queue(self, job_ids: Sequence[str] | None = None) -> list[JobRecord]:
-        # For several ids, squeue fetches the whole queue anyway.
-        choice = [f"--jobs={job_ids[0]}"] if job_ids and len(job_ids) == 1 else []
-        rows = squeue(self.commands, _QUEUE_FIELDS, "--states=all", *choice)
-        if job_ids is not None:
-            wanted = set(job_ids)
-            rows = [row for row in rows if row["JobID"] in wanted]
-        return parse_rows(rows, parse_queue_row)
+        return parse_rows(remembered(self.commands, _QUEUE_FIELDS, job_ids), parse_queue_row)
 
     def update(self, jobs: Sequence[JobRecord], fields: Mapping[str, str]) -> list[bool]:
         settings = [f"{name}={value}" for name, value in fields.items()]
@@ -115,6 +111,17 @@ class CommandLineClient:
 
         starts = range(0, len(jobs), _JOBS_PER_COMMAND)
         return [ok for at in starts for ok in accepted(jobs[at : at + _JOBS_PER_COMMAND])]
+
+
+def remembered(
+    commands: SlurmCommands, fields: Sequence[str], job_ids: Sequence[str] | None
+) -> list[Row]:
+    """The rows of these raw ids, or of all jobs, whatever their state. It takes one call."""
+    # For several ids, squeue fetches the whole queue anyway.
+    choice = [f"--jobs={job_ids[0]}"] if job_ids and len(job_ids) == 1 else []
+    rows = squeue(commands, fields, "--states=all", *choice)
+    wanted = set(job_ids or ())
+    return [row for row in rows if job_ids is None or row["JobID"] in wanted]
 
 
 def squeue(commands: SlurmCommands, fields: Sequence[str], *options: str) -> list[Row]:
@@ -189,6 +196,8 @@ def parse_queue_row(row: Row) -> JobRecord:
         started_at=time_of(row["StartTime"]),
         ended_at=time_of(row["EndTime"]),
         time_limit_s=parse_duration_s(row["TimeLimit"]),
+        deadline=time_of(row["Deadline"]),
+        is_het=bool(text_of(row["HetJobID"])),
         nodes=text_of(row["NodeList"]),
         tres=parse_tres(row["tres-alloc"]),
         tres_per_node=text_of(row["tres-per-node"]),

@@ -13,10 +13,20 @@ Version = tuple[int, int]
 TRIMS_FROM: Version = (24, 11)
 
 # Settings in an administrator's shell, such as SQUEUE_USERS, must not filter what gputrim sees.
-_DEFAULTS_PREFIXES = ("SQUEUE_", "SACCT_", "SINFO_", "SPRIO_", "SSHARE_", "SCANCEL_", "SCONTROL_")
+_DEFAULTS_PREFIXES = (
+    *("SQUEUE_", "SACCT_", "SPRIO_", "SSHARE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS"),
+)
+_SETTINGS = {
+    "LC_ALL": "C",
+    "SLURM_TIME_FORMAT": "%s",
+    "SLURM_BITSTR_LEN": "0",  # or long task lists are cut short
+    # With `fed_display`, the jobs and nodes of a federation's other clusters would show.
+    **dict.fromkeys(("SQUEUE_LOCAL", "SACCT_LOCAL", "SPRIO_LOCAL", "SCONTROL_LOCAL"), "1"),
+}
 _NO_ANSWER = re.compile(
-    r"unable to contact|timed out|connection refused|persistent connection|zero bytes"
-    r"|communication|authentication error",
+    r"unable to (contact|connect)|timed out|connection (refused|reset)|persistent connection"
+    r"|zero bytes|communication|authentication error|message (send|receive) failure"
+    r"|missing socket|standby mode|rate limit exceeded|try again later|temporarily unavailable",
     re.IGNORECASE,
 )
 
@@ -37,6 +47,7 @@ class SlurmCommands:
     bin_dir: Path | None = None
     conf: Path | None = None
     timeout_s: float = 60
+    errors: str = "replace"  # for bytes that are not UTF-8
 
     def run(self, program: str, *arguments: str, node: str | None = None) -> str:
         """What it printed, with times as Unix seconds. `node` names the local slurmd to ask."""
@@ -44,9 +55,7 @@ class SlurmCommands:
             name: value
             for name, value in os.environ.items()
             if not name.startswith(_DEFAULTS_PREFIXES)
-        }
-        # Slurm cuts long task lists short unless told not to.
-        environment |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "LC_ALL": "C"}
+        } | _SETTINGS
         if self.conf:
             environment["SLURM_CONF"] = str(self.conf)
         if node:
@@ -58,7 +67,7 @@ class SlurmCommands:
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",
-                errors="replace",
+                errors=self.errors,
                 timeout=self.timeout_s,
             )
         except subprocess.TimeoutExpired:

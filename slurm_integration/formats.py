@@ -23,7 +23,8 @@ _DURATION = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?(?:\.\d+)?")
 _HOST_PATTERN = re.compile(r"(?:[^,\[\]]|\[[\d,-]+\])+")
 _HOST_RANGES = re.compile(r"\[([^\]]+)\]")
 _STATE_NAMES = {
-    State.PENDING: "PENDING PD REQUEUE_HOLD RH REQUEUE_FED RF RESV_DEL_HOLD RD SPECIAL_EXIT SE",
+    State.PENDING: "PENDING PD REQUEUE_HOLD RH REQUEUE_FED RF RESV_DEL_HOLD RD SPECIAL_EXIT SE "
+    "EXPEDITING",
     State.RUNNING: "RUNNING R COMPLETING CG CONFIGURING CF SUSPENDED S STOPPED ST SIGNALING SI "
     "STAGE_OUT SO",
     State.COMPLETED: "COMPLETED CD",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 _SOCKETS = re.compile(r"\([^)]*\)")
+_SHARDS_IN_K = re.compile(r"(\bshard(?::[^,:]+)?:)(\d+)K(?=[(,]|$)")  # how a node lists 1024
 _ITEM = re.compile(r"(?:gres[:/])?([^:=]+)(?::(?!\d+$)([^=]+?))?(?:[:=](\d+))?")
 
 
@@ -30,6 +31,7 @@ class Gres:
 def parse_gres(text: str) -> tuple[Gres, ...]:
     """Reads "gres:gpu:2", "cpu=2,gres/gpu:a100=1" or "gpu:a100:4(S:0-1),shard:a100:320"."""
     items = []
+    text = _SHARDS_IN_K.sub(lambda found: f"{found[1]}{int(found[2]) * 1024}", text)
     for item in filter(None, _SOCKETS.sub("", text).split(",")):
         found = _ITEM.fullmatch(item)
         if found is None:

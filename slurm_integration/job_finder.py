@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import stat
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -111,17 +112,23 @@ class SlurmJobFinder:
         return pids
 
     def _shares_mib(self, job_ids: Collection[str]) -> dict[str, int | None]:
-        """Only a job that the prolog noted has an epilog to rerun it. A note is one attempt's."""
+        """Only a job that the prolog noted has an epilog to rerun it. A note is one attempt's.
+
+        The controller is asked only about a job whose note the TaskProlog has flagged for shards.
+        """
         attempts = []
         for job_id in job_ids:
             with contextlib.suppress(FileNotFoundError):
-                attempts.append((job_id, self._note(job_id).stat().st_mtime_ns))
+                note = self._note(job_id).stat()
+                if note.st_mode & stat.S_IXUSR:
+                    attempts.append((job_id, note.st_mtime_ns))
         self._shares = {key: self._shares[key] for key in attempts if key in self._shares}
-        new = {job_id: note for job_id, note in attempts if (job_id, note) not in self._shares}
+        new = [key for key in attempts if key not in self._shares]
         if new and time.monotonic() >= self._ask_after_s:
             try:
-                for record in self._client.queue(list(new)):
-                    self._shares[record.id, new[record.id]] = _guarded_share_mib(record)
+                for key in new:  # one by one, since for several squeue fetches the whole queue
+                    found = self._client.queue([key[0]])
+                    self._shares[key] = _guarded_share_mib(found[0]) if found else None
             except SchedulerUnavailableError as error:
                 log.warning("new jobs are not guarded for now: %s", error)
                 self._ask_after_s = time.monotonic() + _RETRY_S

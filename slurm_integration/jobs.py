@@ -88,6 +88,8 @@ def job_of(record: JobRecord, cards: Cards, miss: Miss | None) -> Job:
         blocked=waiting
         and not (record.priority and record.reason.startswith(_WAITS_FOR_RESOURCES)),
         priority=record.priority,
+        # Cancelling one component may end them all, and the others may be at work.
+        holds_state=record.is_het,
     )
 
 

@@ -58,7 +58,7 @@ class Limits:
         """Everything whose limits bind such a job. Slurm folds names to lower case."""
         find, user, account = self.associations.get, user.lower(), account.lower()
         own = find((account, user, partition.name.lower())) or find((account, user, ""))
-        for name in (qos or (own or Holder()).default_qos, partition.qos):
+        for name in (*(qos or (own or Holder()).default_qos).split(","), partition.qos):
             if name and (holder := self.qos.get(name.lower())):
                 yield holder
         above = own or find((account, "", ""))

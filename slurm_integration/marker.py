@@ -1,7 +1,7 @@
 r"""The word in a job's AdminComment that carries its original request with it.
 
     gputrim:seen;ticket=5f0c1e9a7b3d2c48
-    gputrim:trimmed;ticket=5f0c1e9a7b3d2c48;asked=gpu:a100:1;given=shard:8;minutes=120
+    gputrim:trimmed;ticket=5f0c1e9a7b3d2c48;asked=gpu:a100:1;given=shard:8;minutes=60;longer=75
 
 Everyone can read AdminComment, so the word holds only resource figures and a random ticket. Only
 administrators can write it, and `job_submit.lua` defuses look-alikes that a site's own script
@@ -12,13 +12,14 @@ job by `*gputrim:trimmed\;*`.
 import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from gputrim.slurm_integration.gres import parse_gres
+
 GRES_LIST = r"[\w.:,+-]+"
 _WORD = re.compile(r"(?:^| )gputrim:(seen|trimmed|rerun)((?:;\w+=[\w.:,+@-]+)+)(?!\S)", re.ASCII)
-_GRES_PREFIX = re.compile(r"gres[:/]")
 
 
 class Stage(StrEnum):
@@ -62,7 +63,8 @@ class Marker:
     ticket: str
     asked: str | None = None  # the node's whole GRES list, as `--gres` spells it
     given: str | None = None
-    time_limit_min: int | None = None  # the original limit, if gputrim lengthened it
+    time_limit_min: int | None = None  # the original limit, if the trim slows the job
+    longer_limit_min: int | None = None  # what the service then raises it to
     miss: Miss | None = None
     # A job that is only seen has `asked` and these if it may be moved to shards while it waits.
     default_time_limit_min: int | None = None  # if its owner named none
@@ -75,14 +77,15 @@ class Marker:
         pairs = (f";{word}={value}" for word, value in values if value is not None)
         return f"gputrim:{self.stage}{''.join(pairs)}"
 
-    def at(self, stage: Stage) -> "Marker":
-        return replace(self, stage=stage)
-
     def trims(self, tres_per_node: str) -> bool:
         """Whether the job still has what gputrim gave it. An owner who edits that takes over."""
         if self.stage is not Stage.TRIMMED or self.given is None:
             return False
-        return set(self.given.split(",")) == set(_GRES_PREFIX.sub("", tres_per_node).split(","))
+        return _amounts(self.given) == _amounts(tres_per_node)
+
+
+def _amounts(gres_list: str) -> set[tuple[str, str | None, int]]:
+    return {(gres.name, gres.kind, gres.amount) for gres in parse_gres(gres_list)}
 
 
 _FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
@@ -90,6 +93,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "asked": ("asked", str),
     "given": ("given", str),
     "minutes": ("time_limit_min", int),
+    "longer": ("longer_limit_min", int),
     "miss": ("miss", Miss.read),
     "default_minutes": ("default_time_limit_min", int),
     "cpus": ("cpus", int),

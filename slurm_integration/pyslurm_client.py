@@ -7,13 +7,20 @@ lists, cannot name some of an array's tasks, and takes a SiteFactor of 0 for "no
 import importlib
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from gputrim.common.scheduler import SchedulerUnavailableError
-from gputrim.slurm_integration.client import CommandLineClient, JobRecord, SlurmClient, plain_tasks
+from gputrim.slurm_integration.client import (
+    CommandLineClient,
+    JobRecord,
+    SlurmClient,
+    plain_tasks,
+)
 from gputrim.slurm_integration.commands import SlurmCommands, parse_version
 from gputrim.slurm_integration.formats import Tres, parse_tres
+from gputrim.slurm_integration.marker import Stage
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +51,12 @@ class PyslurmClient(CommandLineClient):
             jobs = self._pyslurm.Jobs.load()
         except self._pyslurm.RPCError as error:
             raise SchedulerUnavailableError(f"slurmctld did not list its jobs: {error}") from error
-        return [_record(job) for job in jobs.values()]
+        # It drops or misreads a GRES such as "scratch:20G", and a trim would then look undone.
+        with suppress(ValueError):
+            records = [_record(job) for job in jobs.values()]
+            if not any(map(_seems_edited, records)):
+                return records
+        return super().queue()
 
     def update(self, jobs: Sequence[JobRecord], fields: Mapping[str, str]) -> list[bool]:
         factor = int(fields["SiteFactor"]) if fields.keys() == {"SiteFactor"} else 0
@@ -60,6 +72,11 @@ class PyslurmClient(CommandLineClient):
             log.info("job %s was not updated: %s", job.label, error)
             return False
         return True
+
+
+def _seems_edited(job: JobRecord) -> bool:
+    marker = job.marker
+    return bool(marker and marker.stage is Stage.TRIMMED and not marker.trims(job.tres_per_node))
 
 
 def _record(job: Any) -> JobRecord:
@@ -84,6 +101,8 @@ def _record(job: Any) -> JobRecord:
         started_at=job.start_time,
         ended_at=job.end_time,
         time_limit_s=job.time_limit and job.time_limit * 60,
+        deadline=job.deadline,
+        is_het=bool(job.heterogeneous_id),
         nodes=job.allocated_nodes or "",
         tres=_tres(job.allocated_tres or job.requested_tres),
         # Its `tres_per_node` looks for "=", and so reads "gres/gpu:1" as empty.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gputrim.slurm_integration.commands import SlurmCommands, Version, parse_version
 from gputrim.slurm_integration.formats import (
     is_unset,
+    parse_count,
     parse_duration_s,
     parse_memory_mib,
     split_tres,
@@ -37,6 +38,7 @@ class Partition:
     max_time_s: int | None
     qos: str | None
     exclusive: bool
+    min_nodes: int
     defaults: Defaults
     max_memory_per_cpu_mib: int | None
     weights_text: str  # TRESBillingWeights
@@ -69,6 +71,7 @@ class Rules:
     settings: Mapping[str, str]  # of `scontrol show config`; repeated ones are joined by commas
     partitions: Mapping[str, Partition]
     hardware: tuple[Hardware, ...]
+    federated: bool
 
     def listed(self, setting: str) -> list[str]:
         value = self.settings.get(setting, "")
@@ -92,6 +95,7 @@ def read_rules(commands: SlurmCommands) -> Rules:
         commands.run("scontrol", "show", "config"),
         commands.run("scontrol", "--all", "--oneliner", "show", "partition"),
         commands.run("scontrol", "--all", "--oneliner", "show", "node"),
+        commands.run("scontrol", "show", "federation"),
     )
 
 
@@ -102,7 +106,7 @@ def parse_config(config: str) -> dict[str, str]:
     return settings
 
 
-def parse_rules(config: str, partitions: str, nodes: str) -> Rules:
+def parse_rules(config: str, partitions: str, nodes: str, federation: str = "") -> Rules:
     settings = parse_config(config)
     listed = [_partition(row, settings) for row in read_rows(partitions, "PartitionName")]
     return Rules(
@@ -110,6 +114,7 @@ def parse_rules(config: str, partitions: str, nodes: str) -> Rules:
         settings=settings,
         partitions={partition.name: partition for partition in listed},
         hardware=_hardware(read_rows(nodes, "NodeName")),
+        federated="Sibling:" in federation,
     )
 
 
@@ -135,7 +140,9 @@ def _partition(row: Mapping[str, str], settings: Mapping[str, str]) -> Partition
         default_time_s=parse_duration_s(row["DefaultTime"]),
         max_time_s=parse_duration_s(row["MaxTime"]),
         qos=None if is_unset(row["QoS"]) else row["QoS"],
-        exclusive=row["OverSubscribe"] == "EXCLUSIVE",
+        # 26.05 has a setting of its own for this.
+        exclusive=row["OverSubscribe"] == "EXCLUSIVE" or row.get("Exclusive") in ("NODE", "TOPO"),
+        min_nodes=parse_count(row.get("MinNodes", "0")),
         defaults=Defaults(
             cpus_per_gpu=int(per_gpu.get("defcpupergpu", 0)) or None,
             memory_per_gpu_mib=parse_memory_mib(per_gpu.get("defmempergpu", "")),

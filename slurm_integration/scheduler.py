@@ -27,6 +27,7 @@ class SlurmScheduler:
         self.client = client
         self.card_mib: Mapping[str, int] = {}  # by node, as agents report it
         self.misses: Mapping[str, Miss] = {}  # of the latest snapshot's jobs, by raw id
+        self.queue: Sequence[JobRecord] = ()  # the GPU jobs that the controller listed for it
         self._actions = Actions(client)
         self._slots: dict[RunKey, tuple[Slot, ...]] = {}
         self._accounts: Mapping[str, Account] = {}
@@ -38,7 +39,7 @@ class SlurmScheduler:
         # Accounting comes first, so that the queue can say what has become of its attempts.
         history = self._history(since)
         at = time.time()
-        queue = [record for record in self.client.queue() if _has_gpus(record)]
+        queue = self.queue = [record for record in self.client.queue() if _has_gpus(record)]
         nodes = read_nodes(commands, self.card_mib)
 
         # The epilog of a job that is completing may yet find that it ran out of GPU memory.

@@ -10,8 +10,16 @@ from gputrim.slurm_integration.safety.feature import Reruns
 from gputrim.slurm_integration.scheduler import SlurmScheduler
 from gputrim.slurm_integration.submit.feature import SubmitFeature
 from gputrim.slurm_integration.sweeps import SweepFeature
+from gputrim.slurm_integration.time_limits import TimeLimits
 
-FEATURES: list[type[Feature]] = [NodeWatch, Reruns, SubmitFeature, SweepFeature, QuotaNotices]
+FEATURES: list[type[Feature]] = [
+    NodeWatch,
+    Reruns,
+    TimeLimits,
+    SubmitFeature,
+    SweepFeature,
+    QuotaNotices,
+]
 
 
 def scheduler(config: Config) -> SlurmScheduler:

@@ -9,7 +9,7 @@ from gputrim.common.decide.sweep import sweep
 from gputrim.common.records.decisions import Action, Decision, JournalEntry, Mode, Outcome, Policy
 from gputrim.common.records.jobs import Job, Snapshot
 from gputrim.common.service.feature import Feature
-from gputrim.slurm_integration.client import squeue, text_of
+from gputrim.slurm_integration.client import JobRecord, squeue, text_of, time_of
 from gputrim.slurm_integration.commands import SlurmCommands
 from gputrim.slurm_integration.gres import count_by_type, parse_gres
 from gputrim.slurm_integration.marker import Marker, Stage, read_marker, write_marker
@@ -17,7 +17,12 @@ from gputrim.slurm_integration.submit import obstacles
 from gputrim.slurm_integration.submit.desk import draw_for
 from gputrim.slurm_integration.submit.feature import SubmitFeature, rerunning_users
 from gputrim.slurm_integration.submit.request import Per, Request
-from gputrim.slurm_integration.submit.rewrite import asked_gres, minutes, trimmed_marker
+from gputrim.slurm_integration.submit.rewrite import (
+    ONE_CPU_PER_TASK,
+    asked_gres,
+    minutes,
+    trimmed_marker,
+)
 from gputrim.slurm_integration.submit.setting import Setting, setting_of
 
 if TYPE_CHECKING:
@@ -93,11 +98,12 @@ class SweepFeature(Feature):
 
     def _waiting(self) -> Mapping[str, tuple[Marker, Mapping[str, str], str]]:
         """By id, those that may be shared: the marker, editable fields and submitted partition."""
-        # Without --array, squeue shows tasks that have records of their own as their array's.
-        columns = ("JobID", "admin_comment", *_EDITABLE)
-        listed = squeue(self._commands, columns, "--states=PENDING", "--array")
-        rows = {row["JobID"]: row for row in listed}.values()
-        marked = [(row, read_marker(row["admin_comment"])) for row in rows]
+        columns = ("JobID", "admin_comment", "Deadline", *_EDITABLE)
+        marked = [
+            (row, read_marker(row["admin_comment"]))
+            for row in squeue(self._commands, columns, "--states=PENDING")
+            if time_of(row["Deadline"]) is None
+        ]
         open_ = [(row, m) for row, m in marked if m and m.stage is Stage.SEEN and m.asked]
         submissions = self.service.store.journal.submissions(list({m.ticket for _, m in open_}))
         return {
@@ -141,18 +147,18 @@ class SweepFeature(Feature):
         return None if barred or asked_gres(setting) != marker.asked else setting
 
 
-def update_fields(
-    decision: Decision, admin_comment: str, tres_per_node: str
-) -> dict[str, str] | None:
+def update_fields(decision: Decision, job: JobRecord) -> dict[str, str] | None:
     """What `scontrol update` must set on a pending job, unless it has changed meanwhile."""
-    marker, given = read_marker(admin_comment), decision.resources
+    marker, given = job.marker, decision.resources
     if marker is None or given is None or marker.ticket != decision.job.ticket:
         return None
     if decision.action is Action.RESTORE:
         # The marker stays. A task that starts just now takes the new comment but not the new
         # GRES, and still needs its rerun.
-        fields = {"Gres": marker.asked, "TimeLimit": marker.time_limit_min}
-        return _set(fields, admin_comment, marker) if marker.trims(tres_per_node) else None
+        # It has the longer limit only if Slurm requeued it late in a run.
+        lengthened = job.time_limit_s == (marker.longer_limit_min or 0) * 60
+        fields = {"Gres": marker.asked, "TimeLimit": marker.time_limit_min if lengthened else None}
+        return _set(fields, job.admin_comment, marker) if marker.trims(job.tres_per_node) else None
 
     if marker.stage is not Stage.SEEN or marker.asked is None:
         return None
@@ -160,14 +166,14 @@ def update_fields(
     trimmed = trimmed_marker(marker, asked, given)
     fields = {
         "Gres": trimmed.given,
-        "TresPerJob": None if count_by_type(parse_gres(tres_per_node), "gpu") else "",
-        "TimeLimit": trimmed.time_limit_min and minutes(given),
+        "TresPerJob": None if count_by_type(parse_gres(job.tres_per_node), "gpu") else "",
+        "TresPerTask": ONE_CPU_PER_TASK if marker.cpus and not marker.cpus_per_task else None,
         "CPUsPerTask": marker.cpus_per_task,
         "NumCPUs" if marker.cpus_per_task else "MinCPUsNode": marker.cpus,
         # Its owner may have raised this since.
         "MinMemoryNode": marker.memory_mib and max(marker.memory_mib, asked.host_memory_mib or 0),
     }
-    return _set(fields, admin_comment, trimmed)
+    return _set(fields, job.admin_comment, trimmed)
 
 
 def _set(fields: Mapping[str, str | int | None], comment: str, marker: Marker) -> dict[str, str]:

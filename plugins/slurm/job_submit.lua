@@ -17,11 +17,12 @@ local OTHER_FIELDS = {
     "reservation", "features", "req_nodes", "exc_nodes", "work_dir", "array_inx",
     "het_job_offset", "requeue", "shared", "time_limit", "min_nodes", "max_nodes",
     "num_tasks", "ntasks_per_node", "sockets_per_node", "ntasks_per_tres", "cpus_per_task",
-    "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "cpus_per_tres",
-    "mem_per_tres", "tres_bind", "tres_freq", "script",
+    "min_cpus", "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "cpus_per_tres",
+    "mem_per_tres", "tres_bind", "tres_freq", "pn_min_tmp_disk", "cores_per_socket",
+    "threads_per_core", "ntasks_per_socket", "batch_features", "extra", "script",
 }
-local NUMBERS = { time_limit = true, min_nodes = true, max_nodes = true, min_cpus = true,
-    pn_min_cpus = true, cpus_per_task = true, min_mem_per_node = true }
+local NUMBERS = { min_nodes = true, max_nodes = true, min_cpus = true, pn_min_cpus = true,
+    cpus_per_task = true, min_mem_per_node = true }
 
 local has_socket, socket = pcall(require, "socket")
 local has_unix, unix = pcall(require, "socket.unix")
@@ -198,7 +199,7 @@ function ours.submit(job, partitions, uid)
     local ran, result = pcall(run_site, "submit", job, partitions, uid)
     defuse(job)
     if not ran then error(result, 0) end
-    if result == slurm.SUCCESS then
+    if (tonumber(result) or slurm.SUCCESS) == slurm.SUCCESS then -- as Slurm reads it
         local done, problem = pcall(consult, job)
         if not done then slurm.log_error("gputrim: %s", tostring(problem)) end
     end

@@ -54,6 +54,28 @@ def check_cluster(rules: Rules) -> Iterator[Finding]:
         "only jobs submitted with --requeue can be rerun, so only they are trimmed",
         *("# slurm.conf", "JobRequeue=1"),
     )
+    timeout = readiness.short_epilog_timeout(rules)
+    yield from unless(
+        timeout is None,
+        "reruns",
+        Verdict.FAIL,
+        "Slurm might stop the epilog while it reruns a job, so nothing is trimmed",
+        *("# slurm.conf", f"{timeout}={readiness.LEAST_EPILOG_TIMEOUT_S}"),
+    )
+    yield from unless(
+        not rules.federated,
+        "reruns",
+        Verdict.WARN,
+        "a job may move to another cluster of the federation, so nothing is trimmed",
+    )
+    others = [name for name in rules.listed("JobSubmitPlugins") if not name.endswith("lua")]
+    yield from unless(
+        not readiness.plugins_after_lua(rules),
+        "plugins",
+        Verdict.FAIL,
+        "a submit plugin that runs after lua might refuse a trimmed job, so nothing is trimmed",
+        *("# slurm.conf", f"JobSubmitPlugins={','.join([*others, 'lua'])}"),
+    )
     age_s = int(setting("MinJobAge", "0").split()[0])
     yield from unless(
         not 0 < age_s < _LEAST_JOB_AGE_S,

@@ -42,9 +42,11 @@ def mended(
         whole = job.endswith("_*")
         job = job.removesuffix("_*")
         tasks = None
-        if whole and job in arrays and kind in ("afterok", "afternotok"):
+        if whole and job in arrays and kind in ("afterok", "afternotok", "aftercorr"):
             tasks = open_tasks(job)
-        if tasks == [] and kind == "afterok":
+        if kind == "aftercorr" and tasks:  # it goes by the whole array only once that has ended
+            tasks = None
+        if tasks == [] and kind != "afternotok":
             if any_of:
                 return ""
             changed = True

@@ -56,8 +56,10 @@ def _final_state(commands: SlurmCommands, job: JobRecord) -> str | None:
     """Hooks and listings show a cancelled job as merely COMPLETING, with exit code 0."""
     try:
         listed = json.loads(commands.run("scontrol", "--json", "show", "job", job.label))["jobs"]
-        return str(next(item for item in listed if str(item["job_id"]) == job.id)["job_state"][0])
-    except SlurmRefusedError:  # built without JSON
+        return next(
+            (item["job_state"][0] for item in listed if item["job_id"] == int(job.id)), None
+        )
+    except (SlurmRefusedError, ValueError):  # built without JSON, or a name has broken it
         attempts = latest_attempts(commands, job.label)
         ended = (a for a in attempts if a.id == job.id and a.started_at == job.started_at)
         return next((attempt.state for attempt in ended if attempt.ended_at), None)

@@ -4,14 +4,19 @@ import os
 import re
 import signal
 import subprocess
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gputrim.common.out_of_memory import CERTAIN_SIGNS
-from gputrim.slurm_integration.client import JobRecord, Row, squeue, text_of
+from gputrim.slurm_integration.client import JobRecord, Row, remembered, text_of
 from gputrim.slurm_integration.commands import SlurmCommands, SlurmRefusedError
+from gputrim.slurm_integration.formats import expand_hosts
 
-_FIELDS = ("JobID", "UserID", "GroupID", "WorkDir", "StdOut", "StdErr", "RestartCnt", "exit_code")
+_FIELDS = (
+    *("JobID", "Name", "UserID", "GroupID", "WorkDir", "StdOut", "StdErr", "RestartCnt"),
+    "exit_code",
+)
 _PLACEHOLDER = re.compile(r"%(\d*)(.)", re.DOTALL)
 _NO_TASK = 4294967294  # what Slurm puts for %a outside an array
 _SEARCHED_BYTES = 256 * 2**20
@@ -34,14 +39,26 @@ class Output:
     files: tuple[str, ...]  # standard error's comes last
 
     @classmethod
-    def of(cls, commands: SlurmCommands, job: JobRecord, host: str) -> Self:
-        for row in squeue(commands, _FIELDS, "--states=all", f"--jobs={job.id}"):
-            if row["JobID"] == job.id:
-                patterns = filter(None, map(text_of, (row["StdOut"], row["StdErr"])))
-                files = dict.fromkeys(expand(pattern, job, row, host) for pattern in patterns)
-                uid, gid = int(row["UserID"]), int(row["GroupID"])
-                return cls(job.user, uid, gid, job.label, row["exit_code"], tuple(files))
+    def of(cls, commands: SlurmCommands, job: JobRecord, host: str = "") -> Self:
+        if output := cls.of_each(commands, [job], host).get(job.id):
+            return output
         raise SlurmRefusedError(f"Slurm has forgotten job {job.label}")
+
+    @classmethod
+    def of_each(
+        cls, commands: SlurmCommands, jobs: Sequence[JobRecord], host: str = ""
+    ) -> dict[str, Self]:
+        """By raw id, from one call. Away from a job's node, the node's name stands for `host`."""
+        by_id, outputs = {job.id: job for job in jobs}, {}
+        to_the_byte = replace(commands, errors="surrogateescape")
+        for row in remembered(to_the_byte, _FIELDS, list(by_id)) if jobs else ():
+            job = by_id[row["JobID"]]
+            where = host or next(iter(expand_hosts(job.nodes)), "")
+            patterns = filter(None, map(text_of, (row["StdOut"], row["StdErr"])))
+            files = tuple(dict.fromkeys(expand(pattern, job, row, where) for pattern in patterns))
+            uid, gid = int(row["UserID"]), int(row["GroupID"])
+            outputs[job.id] = cls(job.user, uid, gid, job.label, row["exit_code"], files)
+        return outputs
 
     def reports_out_of_memory(self) -> bool:
         signs = "\n".join(CERTAIN_SIGNS)
@@ -97,7 +114,7 @@ def expand(pattern: str, job: JobRecord, row: Row, host: str) -> str:
     task = int(job.tasks or _NO_TASK)
     numbers = {"A": job.array_id or job.id, "a": task, "b": task % 10, "j": job.id, "J": job.id}
     numbers |= {"n": 0, "t": 0, "r": row["RestartCnt"]}
-    words = {"%": "%", "N": host, "s": "batch", "u": job.user, "x": job.name}
+    words = {"%": "%", "N": host, "s": "batch", "u": job.user, "x": row["Name"]}
 
     def value(found: re.Match[str]) -> str:
         width, letter = found.groups()

@@ -1,12 +1,13 @@
 """Sends a trimmed job back to the queue with its original request, once."""
 
 import logging
+import math
 import time
 from dataclasses import replace
 
 from gputrim.slurm_integration.client import JobRecord, SlurmClient
 from gputrim.slurm_integration.formats import parse_duration_s
-from gputrim.slurm_integration.marker import Cause, Miss, Stage, write_marker
+from gputrim.slurm_integration.marker import Cause, Marker, Miss, Stage, write_marker
 from gputrim.slurm_integration.rules import parse_config
 from gputrim.slurm_integration.safety.dependants import mend_dependants
 from gputrim.slurm_integration.safety.output import Output
@@ -22,6 +23,7 @@ _WHAT_HAPPENED = {
     Cause.EVICTED: "outgrew its share of a full GPU and was stopped",
 }
 _HANGUP_INTERRUPT_TERMINATE = (":1", ":2", ":15")
+_REQUEUE_PAUSE_S = 121
 
 
 def explain(cause: Cause) -> str:
@@ -68,13 +70,21 @@ def restore(client: SlurmClient, job: JobRecord, cause: Cause) -> None:
     rerun = replace(marker, stage=Stage.RERUN, miss=Miss(cause, job.started_at))
     marked = {"AdminComment": write_marker(job.admin_comment, rerun)}
     original = {"Gres": marker.asked}
-    if marker.time_limit_min:
+    if marker.time_limit_min and not _was_given_more_time(job, marker):
         original["TimeLimit"] = str(marker.time_limit_min)
+    if job.deadline:  # the rerun gets the time to spare that the trimmed attempt had
+        original["Deadline"] = f"now+{job.deadline - job.started_at + _REQUEUE_PAUSE_S}"
     if client.update([job], original | marked) == [True]:
         return
     log.error("Slurm refused job %s its original request", job.label)
     if client.update([job], marked) != [True]:  # unmarked, it could fail and rerun for ever
         client.commands.run("scancel", "--state=PENDING", job.label)
+
+
+def _was_given_more_time(job: JobRecord, marker: Marker) -> bool:
+    """By an administrator, or by its owner while it waited."""
+    limit_min = (job.time_limit_s or math.inf) / 60
+    return limit_min > (marker.time_limit_min or 0) and limit_min != marker.longer_limit_min
 
 
 def resume(client: SlurmClient, job: JobRecord) -> None:
@@ -89,7 +99,7 @@ def rerun_late(client: SlurmClient, job: JobRecord) -> bool:
     """For a job that its epilog missed. It works while the controller remembers the job."""
     if job.state not in _CAUSES or not is_covered(job):
         return False
-    output = Output.of(client.commands, job, host=job.nodes)
+    output = Output.of(client.commands, job)
     cause = cause_of(job, job.state, output)
     if cause:
         requeue(client, job, cause, output)

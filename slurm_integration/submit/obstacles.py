@@ -12,8 +12,7 @@ from gputrim.slurm_integration.submit.rewrite import shards_in
 from gputrim.slurm_integration.submit.setting import Setting
 
 _SEE_DOCTOR = "; `gputrim doctor` says more"
-# Slurm does not show Lua these options, so they are known only where the script names them.
-_OVERCOMMITS = re.compile(r"^#SBATCH.*\s(-O|--overcommit)\b", re.MULTILINE)
+# Slurm shows Lua no deadline. One from the command line is found later, by `time_limits`.
 _HAS_DEADLINE = re.compile(r"^#SBATCH.*\s--deadline\b", re.MULTILINE)
 
 
@@ -49,6 +48,8 @@ def against_sharing(setting: Setting) -> str | None:
 def against_retyping(setting: Setting) -> str | None:
     if any(":" in name for limit in setting.limits for name in limit.of("gpu")):
         return "its quota depends on the GPU type"
+    if setting.request.has_unseen_needs:
+        return "gputrim cannot tell which nodes have all else that it asks for"
     return None
 
 
@@ -92,6 +93,8 @@ def _against_form(request: Request) -> str | None:
         return "it asks for GPUs by socket"
     if request.number("ntasks_per_tres"):
         return "its number of tasks follows its number of GPUs"
+    if request.overcommits:
+        return "it overcommits its CPUs, so their number depends on its GPUs"
     if per is Per.TASK and request.tasks > 1:
         return "each of its tasks has a GPU of its own"
     # Slurm adds this binding by itself to every --gpus-per-task.
@@ -120,6 +123,10 @@ def _against_place(setting: Setting) -> str | None:
     request, partitions, asked = setting.request, setting.partitions, setting.resources
     if request.number("shared") == 0 or any(partition.exclusive for partition in partitions):
         return "it takes a whole node, with all of its GPUs"
+    if any(partition.min_nodes > 1 for partition in partitions):
+        return "its partition gives each job several nodes"
+    if any(limit.setting == "MinTRES" and "billing" in limit.tres for limit in setting.limits):
+        return "its QOS might refuse a job that is billed less"
     if request.text("reservation"):
         return "it runs in a reservation"
     if _HAS_DEADLINE.search(request.text("script")):
@@ -133,7 +140,7 @@ def _against_place(setting: Setting) -> str | None:
         return "it asks for more GPUs than its limits allow"
     if setting.pinned_cpus and (
         setting.pinned_cpus % request.tasks
-        or _OVERCOMMITS.search(request.text("script"))
+        or request.number("ntasks_per_socket")
         or (request.number("pn_min_cpus") or 1) > request.tasks
     ):
         return "its CPUs could not be kept exactly; --cpus-per-task would settle them"

@@ -7,6 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
+from gputrim.slurm_integration.formats import expand_hosts
 from gputrim.slurm_integration.gres import Gres, parse_gres
 from gputrim.slurm_integration.submit.wire import Fields
 
@@ -89,7 +90,8 @@ class Request:
     def nodes(self) -> int:
         """At least."""
         tasks, per_node = self.number("num_tasks") or 1, self.number("ntasks_per_node")
-        return self.number("min_nodes") or (-(-tasks // per_node) if per_node else 1)
+        named = len(expand_hosts(self.text("req_nodes")))
+        return self.number("min_nodes") or max(named, -(-tasks // per_node) if per_node else 1)
 
     @property
     def names_tasks(self) -> bool:
@@ -98,6 +100,19 @@ class Request:
     @cached_property
     def tasks(self) -> int:
         return self.number("num_tasks") or self.nodes * (self.number("ntasks_per_node") or 1)
+
+    @property
+    def overcommits(self) -> bool:
+        """Lua sees `--overcommit` only by its effect: fewer CPUs than tasks."""
+        return (self.number("min_cpus") or self.tasks) < self.tasks
+
+    @cached_property
+    def has_unseen_needs(self) -> bool:
+        """Whether it needs something of a node that gputrim does not know nodes by."""
+        others = (gres.name not in ("gpu", "shard") for gres in parse_gres(self.text(Per.NODE)))
+        sizes = ("pn_min_tmp_disk", "sockets_per_node", "cores_per_socket", "threads_per_core")
+        words = ("batch_features", "extra")
+        return any(others) or any(map(self.number, sizes)) or any(map(self.text, words))
 
     @cached_property
     def count(self) -> int:

@@ -9,6 +9,10 @@ from gputrim.slurm_integration.marker import Marker, Stage
 from gputrim.slurm_integration.submit.request import Per
 from gputrim.slurm_integration.submit.setting import SHARD_MIB, Setting
 
+# With `--overcommit`, which Lua cannot see, Slurm ignores a minimum of CPUs unless the job asks for
+# something for each task. This asks for what it has anyway.
+ONE_CPU_PER_TASK = "cpu=1"
+
 
 def trim_edits(setting: Setting, given: Resources, ticket: str) -> dict[str, str]:
     """Whatever the form, the result is a list of GRES for one node."""
@@ -29,10 +33,10 @@ def trim_edits(setting: Setting, given: Resources, ticket: str) -> dict[str, str
         edits |= {"cpus_per_tres": "", "min_cpus": str(cpus), "cpus_per_task": str(per_task or 1)}
         if per_task is None:
             edits["pn_min_cpus"] = str(cpus)
+            if not edits.get(Per.TASK, request.text(Per.TASK)):
+                edits[Per.TASK] = ONE_CPU_PER_TASK
     if loses_gpus and (memory_mib := setting.pinned_memory_mib):
         edits |= {"mem_per_tres": "", "min_mem_per_node": str(memory_mib)}
-    if marker.time_limit_min is not None:
-        edits["time_limit"] = str(minutes(given))
     # Tells the hooks, without a call to Slurm, that this job was trimmed and from how many GPUs.
     edits["trimmed_from"] = str(request.count)
     return edits
@@ -45,6 +49,8 @@ def shareable_later(setting: Setting, ticket: str) -> Marker | None:
     if per_gpu or request.count > 1 or request.asks[0].per is Per.TASK:
         return None
     if request.tasks > 1 and request.asks[0].per is Per.JOB and not request.number("max_nodes"):
+        return None
+    if request.has_unseen_needs or (setting.pinned_cpus and request.text(Per.TASK)):
         return None
     named_limit = request.number("time_limit") is not None
     return replace(
@@ -68,6 +74,7 @@ def trimmed_marker(seen: Marker, asked: Resources, given: Resources) -> Marker:
         asked=seen.asked,
         given=format_gres([gres, *others]),
         time_limit_min=minutes(asked) if lengthened else None,
+        longer_limit_min=minutes(given) if lengthened else None,
     )
 
 

@@ -31,9 +31,15 @@ class Setting:
     def max_shards(self) -> int:
         """The largest share that each of its partitions has a card for."""
         named = self.resources.gpu_type
-        usable = [h for h in self.hardware if not named or (h.gpu_type == named and h.shards_typed)]
+        cards = [
+            (h.partitions, h.shards_per_gpu if h.shards_typed or not named else 0)
+            for h in self.hardware
+            if named in (None, h.gpu_type)
+        ]
+        # Where it is not known which nodes suit the job, the share must fit them all.
+        pick = min if self.request.has_unseen_needs else max
         sizes = [
-            max((h.shards_per_gpu for h in usable if partition.name in h.partitions), default=0)
+            pick((shards for names, shards in cards if partition.name in names), default=0)
             for partition in self.partitions
         ]
         caps = [

@@ -51,6 +51,7 @@ def jobs(cluster, site):
         capped=trimmed("capped", f"echo cap=$XLA_PYTHON_CLIENT_PREALLOCATE; {fails}"),
         broken=trimmed("broken", "exit 3"),
         odd_name=trimmed("odd", fails, "--job-name=a b;$(touch run)", "-o", "%x-%N-%5j-%u%%.log"),
+        latin=trimmed("latin", fails, "--output=caf\udce9-%j"),
         no_output=trimmed("no_output", fails, "--output=/dev/null"),
         array=trimmed("array", task_fails.format(1), "--array=0-3%2"),
         last_task=trimmed("last_task", task_fails.format(2), "--array=0-2"),
@@ -116,6 +117,7 @@ def test_output_patterns_are_expanded_and_never_run(cluster, jobs):
     kept = cluster.work / f"a b;$(touch run)-localhost-{job:0>5}-alice%.log.trimmed-{job}"
     assert kept.read_text().startswith("attempt 0\n")
     assert not (cluster.work / "run").exists()
+    assert (cluster.work / f"caf\udce9-{jobs.latin}.trimmed-{jobs.latin}").exists()  # not UTF-8
 
 
 def test_pool_caps_apply_only_while_trimmed(cluster, jobs):

@@ -128,6 +128,13 @@ def test_every_way_to_ask_is_counted_from_what_slurm_allocated(slurm, scheduler)
     assert snapshot.accounts["bio"].parent == "root"
 
 
+def test_a_component_of_a_heterogeneous_job_is_not_offered_for_release(slurm, scheduler):
+    slurm.sbatch("--hold", "--gres=gpu:1", ":", "--gres=gpu:1", SLEEP)
+    slurm.sbatch("--hold", "--gres=gpu:1", SLEEP)
+    jobs = sorted(look(scheduler, "pending").values(), key=lambda job: int(job.id))
+    assert [job.holds_state for job in jobs] == [True, True, False]
+
+
 def test_a_decision_reaches_one_attempt_of_one_task(slurm, scheduler):
     array = slurm.sbatch("--gres=gpu:1", "--array=0-2", SLEEP)
     before = look(scheduler, "running", lambda jobs: len(jobs) == 3)

@@ -5,15 +5,23 @@ import gzip
 import json
 import re
 import sys
+from dataclasses import replace
 from signal import Signals
 
 import pytest
 
+from gputrim.common.records.decisions import Action, Decision, Mode, Policy
 from gputrim.sandbox.slurm_conf import ClusterSpec, NodeSpec
 from gputrim.sandbox.waiting import wait_for
+from gputrim.slurm_integration.client import CommandLineClient
 from gputrim.slurm_integration.formats import parse_tres
 from gputrim.slurm_integration.marker import Stage, read_marker
+from gputrim.slurm_integration.readiness import against_trimming
+from gputrim.slurm_integration.rules import read_rules
+from gputrim.slurm_integration.scheduler import SlurmScheduler
+from gputrim.slurm_integration.time_limits import lengthen
 from support.shared import shared_file
+from support.slurm_jobs import history, wait_for_state
 
 WEIGHTS = 'TRESBillingWeights="CPU=1,GRES/gpu=80,GRES/shard=1"'
 SPEC = ClusterSpec(
@@ -51,9 +59,11 @@ SHARED = [
     "--gres=gpu:1 -p pergpu -n1 --cpus-per-gpu=5",
     "--gpus=1 -p pergpu --cpus-per-gpu=2",
     "--gpus=1 -p pergpu --cpus-per-gpu=5",
+    "--gres=gpu:1 -p pergpu -O",
+    "--gpus=1 --overcommit -n1 --cpus-per-gpu=4",
 ]
 REDUCED = [
-    "--gres=gpu:2 -p pergpu",
+    "--gres=gpu:2 -p pergpu -O",
     "--gpus=2 --cpus-per-gpu=2 --mem-per-gpu=2G",
     "--gpus-per-node=a100:2",
     "--gpus-per-task=2 -n1 -p pergpu",
@@ -185,6 +195,8 @@ def test_a_type_that_holds_the_need_is_chosen_unless_the_owner_named_one(ready):
         ("--gres=gpu:1 --mem=0", "all of a node's host memory"),
         ("--gres=gpu:1 -c 15", "CPUs would leave too few"),
         ("--gres=gpu:1 -n2", "--nodes=1"),
+        ("--gres=gpu:1 -O -N1 -n4", "overcommits"),
+        ("--gres=gpu:1 -p pergpu --ntasks-per-socket=1", "kept exactly"),
         ("--gres=gpu:1 --gpu-bind=closest", "binds tasks"),
         ("--gpus=1 --ntasks-per-gpu=2", "number of tasks follows"),
         ("--gpus-per-socket=1 --sockets-per-node=1", "by socket"),
@@ -267,18 +279,19 @@ def test_a_growing_sweep_is_trimmed_and_goes_back_after_one_miss(ready):
     script = ready.write_script(
         "sweep.sh", f"{sizes}\n{fits}\n[ $mib = 0 ] || {TRAIN} $mib\n{told}"
     )
-    array, notice = submit(ready, "-H --gpus=1 -n1 -p pergpu -t 20 --array=0-9", script)
+    array, notice = submit(ready, "-H --gpus=1 -O -p pergpu -t 20 --array=0-9", script)
     assert notice == ""
 
     def shards(task):
         return parse_tres(ready.queue("tres-alloc", jobs=f"{array}_{task}")[0]["tres-alloc"]).shards
 
     # Each edit gives a task a record of its own.
-    for task, edit in {5: "Comment=a", 6: "Comment=b", 8: "Requeue=0", 9: "Partition=gpu"}.items():
+    for task, edit in {5: "Comment=a", 8: "Requeue=0", 9: "Partition=gpu"}.items():
         ready.run("scontrol", "update", f"job={array}_{task}", edit, user="alice")
+    ready.run("scontrol", "update", f"job={array}_6", "Deadline=now+1hours")
     ready.run("scontrol", "release", f"{array}_[0-2]")
-    wait_for("the waiting tasks to be trimmed", lambda: all(map(shards, range(3, 8))), every_s=0.3)
-    assert shards(8) == shards(9) == 0
+    wait_for("the waiting tasks to be trimmed", lambda: all(map(shards, (3, 4, 5, 7))), every_s=0.3)
+    assert shards(6) == shards(8) == shards(9) == 0
     ready.run("scontrol", "release", f"{array}_[3-4]")
     wait_for("the rest to be restored", lambda: not any(map(shards, range(5, 8))), every_s=0.3)
     assert waiting(ready, f"{array}_7")[2] == "20:00"
@@ -291,6 +304,73 @@ def test_a_growing_sweep_is_trimmed_and_goes_back_after_one_miss(ready):
     assert seen == sorted([(task, 1) for task in "012456789"] + [("3", 0), ("4", 0)])
     assert sum(row["State"] == "COMPLETED" for row in rows) == 10
     assert {host_side(row["AllocTRES"]) for row in rows if row["JobID"][-1] != "9"} == {(3, 5000)}
+
+
+def test_a_job_that_is_trimmed_while_it_waits_keeps_its_cpus_and_memory(ready):
+    forms = ["", "-n1", "-O -n1", "-N1 -n3"]
+    ids = [submit(ready, f"-H --gres=gpu:1 -p pergpu {form}", "--wrap=true")[0] for form in forms]
+    scheduler = SlurmScheduler(CommandLineClient(ready.commands))
+    trims = [
+        Decision(
+            policy=Policy.RIGHTSIZE,
+            action=Action.TRIM,
+            job=job,
+            at=0,
+            mode=Mode.ENFORCE,
+            reason="",
+            resources=replace(job.requested, gpus=0.1, gpu_memory_mib=8192),
+        )
+        for job in scheduler.snapshot(0).pending
+    ]
+
+    assert scheduler.apply(trims) == [True] * len(forms)
+
+    ready.run("scontrol", "release", ",".join(ids))
+    ready.wait_until_ended(*ids)
+    held = [parse_tres(row["AllocTRES"]) for row in ready.attempts(",".join(ids), "AllocTRES")]
+    assert [(t.shards, t.cpus, t.memory_mib) for t in held] == [(8, 3, 5000)] * len(forms)
+
+
+def test_a_deadline_that_lua_cannot_see_refuses_no_job_and_loses_no_rerun(ready):
+    body = "#GPUTRIM gpu-memory=6G\nwhile [ -e wait ]; do sleep 0.2; done"
+    script = ready.write_script("urgent.sh", f'{body}\ntest -z "$SLURM_SHARDS_ON_NODE"')
+    tight = "--gres=gpu:1 -t 60 --deadline=now+65minutes"
+    (ready.work / "wait").touch()
+    ready.signal("service", Signals.SIGSTOP)  # so that one starts before the service has looked
+    try:
+        started, notice = submit(ready, tight, script)
+        held, _ = submit(ready, f"-H {tight}", script)
+        wait_for_state(ready, started, "RUNNING")
+    finally:
+        ready.signal("service", Signals.SIGCONT)
+    assert "for up to 1h 15m" in notice
+    wait_for("the other to be restored", lambda: waiting(ready, held)[0] == "gres/gpu:1")
+
+    client = CommandLineClient(ready.commands)
+    [before] = client.queue([started])
+    lengthen(client, client.queue(), before.started_at + 1800)
+    assert [waiting(ready, job)[2] for job in (started, held)] == ["1:15:00", "1:00:00"]
+    (ready.work / "wait").unlink()
+    ready.wait_until_ended(started)
+
+    assert history(ready, started) == [("REQUEUED", "shard"), ("COMPLETED", "gpu")]
+    [after] = client.queue([started])
+    assert after.time_limit_s == 3600
+    assert after.deadline > before.deadline
+
+
+def test_nothing_is_trimmed_in_a_federation(ready):
+    ready.run("sacctmgr", "-i", "add", "cluster", "sibling")
+    ready.run("sacctmgr", "-i", "add", "federation", "both", "clusters=sandbox,sibling")
+    try:
+        rules = wait_for(
+            "the federation", lambda: (r := read_rules(ready.commands)).federated and r
+        )
+    finally:
+        ready.run("sacctmgr", "-i", "delete", "federation", "both")
+        wait_for("its end", lambda: not read_rules(ready.commands).federated)
+
+    assert "federation" in against_trimming(rules)
 
 
 def test_an_owners_edit_of_a_trimmed_job_is_final(ready):
@@ -310,8 +390,7 @@ def test_the_sites_script_runs_first_and_edits_to_it_take_effect(ready):
     function slurm_job_submit(job)
         if not job.tres_per_node:find("gpu") then return slurm.ERROR end
         if job.name == "banned" then slurm.log_user("not here"); return slurm.ERROR end
-        job.admin_comment = job.comment
-        return slurm.SUCCESS
+        job.admin_comment = job.comment -- and no result, which Slurm takes for success
     end
     function slurm_job_modify() return slurm.ERROR end
     """

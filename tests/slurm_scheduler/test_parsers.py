@@ -1,13 +1,11 @@
 """What the recordings do not show: larger nodes, odd text, and other people's imitations."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gputrim.common.records.jobs import Slot
 from gputrim.slurm_integration.accounting import parse_shares
 from gputrim.slurm_integration.actions import WarningSignal, parse_signal
-from gputrim.slurm_integration.client import new_terminator, plain_tasks, split_rows
+from gputrim.slurm_integration.client import plain_tasks
 from gputrim.slurm_integration.nodes import cards_in, parse_nodes, parse_slots
 from gputrim.slurm_integration.safety.dependants import mended
 
@@ -79,11 +77,9 @@ def test_shards_must_be_gib_of_the_real_card(shards, shareable):
     assert node.shareable == shareable
 
 
-@given(st.lists(st.tuples(st.from_regex(r"\d+", fullmatch=True), st.text(), st.text())))
-def test_any_text_stays_in_its_own_field(rows):
-    end = new_terminator()
-    text = "".join("".join(cell + end for cell in row) + "\n" for row in rows)
-    assert [tuple(row.values()) for row in split_rows(text, "abc", end)] == rows
+def test_1024_shards_are_listed_as_1k():
+    [node] = nodes(node_line(gres="gpu:h100:8(S:0-1),shard:h100:1K(S:0-1)"))
+    assert (node.shareable, node.gpu_memory_mib) == (True, 128 * 1024)
 
 
 def test_task_lists_are_ones_that_scontrol_takes():
@@ -128,6 +124,8 @@ OPEN = {"7": ["7_1", "7_2"], "8": ["8_3"], "9": [], "6": None}
         ("afterok:8_*(unfulfilled)?afterany:5_*(unfulfilled)", "afterok:8_3?afterany:5"),
         ("afterok:4(failed),afterany:3(unfulfilled)", "afterok:4,afterany:3"),
         ("afterok:7_*(unfulfilled)?afterok:3(unfulfilled)", None),  # not until one task is left
+        ("aftercorr:9_*(failed)", ""),
+        ("aftercorr:7_*(unfulfilled)", None),
         ("afterok:6_*(failed)", None),
         ("afterok:5_*(unfulfilled),afterok:44(failed),afterok:4(unfulfilled)", None),
         ("afterany:7_*(unfulfilled)", None),

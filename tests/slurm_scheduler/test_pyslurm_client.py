@@ -19,6 +19,7 @@ def job(**fields):
     tres = Fields(cpu=one, mem=Fields(count=64000.0), node=one, gres={"gpu": one, "gpu:t4": one})
     unset = "array_id array_task_id array_tasks_waiting account partition qos reservation name"
     unset += " start_time end_time allocated_nodes allocated_tres admin_comment"
+    unset += " deadline heterogeneous_id"
     usual = {"id": 12, "user_name": "alice", "state": "PENDING", "state_reason": "Priority"}
     usual |= {"is_batch_job": True, "is_requeueable": True, "priority": 5, "submit_time": 100}
     usual |= {"time_limit": 90, "requested_tres": tres, "gres_per_node": {"gres/gpu:t4": 1}}
@@ -34,6 +35,14 @@ def test_units_and_gres():
     [record] = queue(job())
     assert record.tres == Tres(gpus=1, gpu_type="t4", cpus=1, memory_mib=64000, nodes=1)
     assert (record.time_limit_s, record.tres_per_node) == (5400, "gres/gpu:t4:1")
+
+
+def test_squeue_stands_in_when_a_job_cannot_be_read(monkeypatch):
+    monkeypatch.setattr(CommandLineClient, "queue", lambda _: "by squeue")
+    assert queue(job(state="EXPEDITING")) != "by squeue"
+    assert queue(job(), job(state="?")) == "by squeue"
+    marker = "gputrim:trimmed;ticket=1;given=gpu:t4:1,scratch:20G"
+    assert queue(job(admin_comment=marker)) == "by squeue"
 
 
 def test_task_zero_is_not_taken_for_a_whole_array():

@@ -77,7 +77,9 @@ def test_queue(release):
     names |= {"TimeLimit": "TIME_LIMIT", "NodeList": "NODELIST", "tres-alloc": "TRES_ALLOC"}
     names |= {"tres-per-node": "TRES_PER_NODE", "tres-per-job": "TRES_PER_JOB", "Name": "NAME"}
     names |= {"admin_comment": "ADMIN_COMMENT"}
-    unrecorded = dict.fromkeys(["Partition", "QOS", "Reservation", "EndTime"], "")
+    unrecorded = dict.fromkeys(
+        ["Partition", "QOS", "Reservation", "EndTime", "Deadline", "HetJobID"], ""
+    )
     unrecorded |= dict.fromkeys(["BatchFlag", "Requeue", "PriorityLong", "SubmitTime"], "1")
     jobs = {}
     for row in rows(release, "squeue"):

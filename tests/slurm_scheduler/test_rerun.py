@@ -8,12 +8,15 @@ from prometheus_client import CollectorRegistry
 
 from gputrim.common.records.jobs import Slot, Snapshot, State
 from gputrim.common.records.samples import HostReading, NodeSample
+from gputrim.common.scheduler import SchedulerUnavailableError
 from gputrim.slurm_integration.client import JobRecord
+from gputrim.slurm_integration.commands import SlurmCommands, SlurmRefusedError
 from gputrim.slurm_integration.formats import Tres
 from gputrim.slurm_integration.marker import Cause
 from gputrim.slurm_integration.node_watch import NodeWatch
 from gputrim.slurm_integration.safety.output import expand
 from gputrim.slurm_integration.safety.rerun import cause_of, is_covered, restore
+from gputrim.slurm_integration.time_limits import lengthen
 from support.records import T0, job
 
 TRIMMED = JobRecord(
@@ -28,7 +31,7 @@ TRIMMED = JobRecord(
     time_limit_s=4500,
     tres=Tres(shards=8),
     tres_per_node="gres/shard:8",
-    admin_comment="site text gputrim:trimmed;ticket=1f;asked=gpu:1;given=shard:8;minutes=60",
+    admin_comment="ours gputrim:trimmed;ticket=1f;asked=gpu:1;given=shard:8;minutes=60;longer=75",
 )
 
 
@@ -69,7 +72,60 @@ def test_a_job_cannot_rerun_for_ever_even_if_slurm_refuses_updates(accepts, last
     )
     restore(client, TRIMMED, Cause.TIMEOUT)
     assert set(steps[-1]) == last_step
-    assert steps[0]["AdminComment"].startswith("site text gputrim:rerun;")
+    assert steps[0]["AdminComment"].startswith("ours gputrim:rerun;")
+
+
+@pytest.mark.parametrize(
+    ("minutes", "restored"), [(75, "60"), (60, "60"), (1, "60"), (70, None), (None, None)]
+)
+def test_a_rerun_keeps_time_that_somebody_else_added(minutes, restored):
+    updates = []
+    client = SimpleNamespace(update=lambda _, fields: [not updates.append(fields)])
+    restore(client, replace(TRIMMED, time_limit_s=minutes and minutes * 60), Cause.FAILED)
+    assert [fields.get("TimeLimit") for fields in updates] == [restored]
+
+
+@pytest.mark.parametrize(
+    ("changes", "now", "lengthened"),
+    [
+        ({}, 1900, True),
+        ({}, 1899, False),
+        ({"state": "PENDING"}, 1900, False),
+        ({"time_limit_s": 3000}, 1900, False),
+        ({"tres_per_node": "gres/gpu:1"}, 1900, False),
+    ],
+)
+def test_the_longer_limit_comes_half_way_and_only_to_an_unedited_job(changes, now, lengthened):
+    updates = []
+    client = SimpleNamespace(update=lambda _, fields: updates.append(fields))
+    lengthen(
+        client, [replace(TRIMMED, **{"state": "RUNNING", "time_limit_s": 3600} | changes)], now
+    )
+    assert updates == [{"TimeLimit": "75"}] * lengthened
+
+
+@pytest.mark.parametrize(
+    ("complaint", "is_refusal"),
+    [
+        ("Invalid generic resource (gres) specification", True),
+        ("Slurm backup controller in standby mode", False),
+        ("Rate limit exceeded, please retry later", False),
+        ("Job can not be altered now, try again later", False),
+        ("Message receive failure", False),
+        ("Unexpected missing socket error", False),
+    ],
+)
+def test_a_passing_fault_is_no_refusal_since_two_refusals_cancel_a_rerun(complaint, is_refusal):
+    with pytest.raises(SchedulerUnavailableError) as raised:
+        SlurmCommands().run("sh", "-c", 'echo "$0" >&2; exit 1', complaint)
+    assert isinstance(raised.value, SlurmRefusedError) == is_refusal
+
+
+def test_commands_stay_on_this_cluster_whatever_the_shell_says(monkeypatch):
+    monkeypatch.setenv("SLURM_CLUSTERS", "other")
+    monkeypatch.setenv("SQUEUE_FEDERATION", "1")
+    show = "echo $SLURM_CLUSTERS $SQUEUE_FEDERATION local=$SQUEUE_LOCAL"
+    assert SlurmCommands().run("sh", "-c", show) == "local=1\n"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +139,9 @@ def test_a_job_cannot_rerun_for_ever_even_if_slurm_refuses_updates(accepts, last
 )
 def test_output_patterns(pattern, path):
     task = replace(TRIMMED, array_id="40", tasks="17")
-    assert expand(pattern, task, {"WorkDir": "/w%j", "RestartCnt": "0"}, "n1") == path
+    assert (
+        expand(pattern, task, {"WorkDir": "/w%j", "RestartCnt": "0", "Name": "train"}, "n1") == path
+    )
 
 
 def test_an_agent_that_finds_no_job_raises_the_alarm():

@@ -14,13 +14,14 @@ def is_left(result):
     return result.edits.keys() <= {"marker", "notice"} and "trimmed" not in result.edits["marker"]
 
 
-def test_a_light_job_gets_shards_a_longer_limit_and_one_line():
+def test_a_light_job_gets_shards_the_promise_of_a_longer_limit_and_one_line():
     edits = answer(tres_per_node="gres/scratch:20,gres/gpu:a100:1").edits
 
     assert edits["tres_per_node"] == "gres/shard:a100:8,gres/scratch:20"
-    assert edits["time_limit"] == "75"
+    assert "time_limit" not in edits  # it might not fit a deadline, which Lua cannot see
     marker = read_marker(edits["marker"])
-    assert (marker.asked, marker.time_limit_min) == ("gpu:a100:1,scratch:20", 60)
+    assert marker.asked == "gpu:a100:1,scratch:20"
+    assert (marker.time_limit_min, marker.longer_limit_min) == (60, 75)
     assert marker.trims(edits["tres_per_node"])
     assert "asked for 1 a100 GPU, given 8 GiB" in edits["notice"]
     assert "#GPUTRIM off" in edits["notice"]
@@ -32,6 +33,7 @@ def test_a_light_job_gets_shards_a_longer_limit_and_one_line():
         ({"tres_per_node": "gres:gpu"}, 1, None),
         ({"tres_per_node": "gres:gpu:a100:2", "min_nodes": 3}, 6, "a100"),
         ({"tres_per_node": "gres/gpu:a100"}, 1, "a100"),
+        ({"tres_per_node": "gres/gpu:1", "req_nodes": "n[1-2]"}, 2, None),
         ({"tres_per_node": "gres/gpu:3090:2"}, 2, "3090"),
         ({"tres_per_node": "gres/gpu:1g.10gb:1"}, 1, "1g.10gb"),
         ({"tres_per_job": "gres:gpu:4", "min_nodes": 2}, 4, None),
@@ -94,7 +96,16 @@ def test_a_request_for_no_gpus_is_none_of_our_business():
         (view(), {"tres_per_job": "gres/gpu:1"}, "more than one way"),
         (view(), {"min_nodes": 1, "max_nodes": 2}, "several nodes"),
         (view(), {"cpus_per_tres": "gres/gpu:3", "num_tasks": 2, "max_nodes": 1}, "kept exactly"),
-        (view(), {"cpus_per_tres": "gres/gpu:3", "script": "#SBATCH -O"}, "kept exactly"),
+        (view(), {"cpus_per_tres": "gres/gpu:3", "ntasks_per_socket": 1}, "kept exactly"),
+        (view(), {"num_tasks": 2, "max_nodes": 1, "min_cpus": 1}, "overcommits"),
+        (view(partition={"Exclusive": "NODE"}), {}, "whole node"),
+        (view(partition={"MinNodes": "2"}), {}, "several nodes"),
+        (view(settings={"PrologEpilogTimeout": "30"}), {}, "not set up to rerun"),
+        (view(settings={"JobSubmitPlugins": "lua,partition"}), {}, "another submit plugin"),
+        (view(quota=limits(qos={"MinTRES": "billing=80"})), {}, "billed less"),
+        (view(quota=limits(qos={"MaxTRESPU": "gres/gpu=1"})), {"qos": "a,normal"}, "GPU quota"),
+        (view(nodes=(A100, BARE)), {"tres_per_node": "gres/gpu:1,gres/nvme:1"}, "not set up"),
+        (view(nodes=(A100, BARE)), {"pn_min_tmp_disk": 900000}, "not set up"),
         (view(), {"script": "#SBATCH --deadline=now+2hours"}, "deadline"),
         (view(), {"script": "ray start --head"}, "Ray cluster"),
     ],
@@ -170,6 +181,7 @@ def test_a_cheaper_profile_is_chosen_only_where_nothing_ties_the_job_to_a_type()
     assert is_left(answer(site, light, tres_per_node="gres/gpu:a100:1"))
     assert is_left(answer(site, light, features="old"))
     assert is_left(answer(typed_quota, light))
+    assert is_left(answer(site, light, tres_per_node="gres/gpu:1,gres/nvme:1"))
 
 
 def test_a_job_that_is_left_may_still_hear_that_its_limit_is_long():

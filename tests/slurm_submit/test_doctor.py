@@ -30,6 +30,8 @@ def test_a_sound_site_has_nothing_to_fix():
         (rules(["Gres=gpu:a100:2,shard:a100:16"]), FAIL, "NodeName=n1 Name=shard Count=160"),
         (rules(["Gres=gpu:a100:2"]), WARN, "NodeName=n1 Name=shard Count=160"),
         (rules(["Gres=gpu:2"], GresTypes="gpu"), WARN, "GresTypes=gpu,shard"),
+        (rules(EpilogTimeout="30 sec", PrologEpilogTimeout="65534"), FAIL, "EpilogTimeout=60"),
+        (rules(JobSubmitPlugins="lua,throttle"), FAIL, "JobSubmitPlugins=throttle,lua"),
         (rules(SLURM_VERSION="22.05.8"), FAIL, "remove the shards"),
         (
             rules(SelectTypeParameters="CR_CORE,MULTIPLE_SHARING_GRES_PJ"),

@@ -29,4 +29,5 @@ def test_what_is_no_marker_reads_as_none(comment):
 
 def test_it_holds_only_while_the_job_has_what_it_was_given():
     assert TRIMMED.trims("gres/tmp:5,gres/shard:8")
+    assert replace(TRIMMED, given="shard:8,nvme").trims("gres/shard:8,gres/nvme:1")
     assert not TRIMMED.trims("gres/shard:16,gres/tmp:5")
