@@ -3,7 +3,7 @@ keep a paid node running."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,6 +30,9 @@ class _Card:
 class _Host:
     node: Node
     cards: list[_Card]
+
+
+_Offer = tuple[_Host, list[_Card], list[Job]]  # cards that are free once these jobs go
 
 
 def reliefs(
@@ -128,15 +131,23 @@ def _make_room(
     def cost(victims: list[Job]) -> tuple[int, int]:
         return len(victims), max((rank[victim.key] for victim in victims), default=0)
 
+    def offer_of(host: _Host, may_go: Container[RunKey]) -> _Offer | None:
+        evictions = ((card, _evictions(card, job, gone, may_go)) for card in host.cards)
+        usable = [(card, victims) for card, victims in evictions if victims is not None]
+        if len(usable) < per_node:
+            return None
+        chosen = sorted(usable, key=lambda offer: cost(offer[1]))[:per_node]
+        needed = {victim.key: victim for _, victims in chosen for victim in victims}
+        return host, [card for card, _ in chosen], list(needed.values())
+
     offers, free_offers = [], 0
     for host in (host for host in hosts if len(host.cards) >= per_node):
-        evictions = ((card, _evictions(card, job, gone)) for card in host.cards)
-        usable = [(card, victims) for card, victims in evictions if victims is not None]
-        if len(usable) >= per_node:
-            chosen = sorted(usable, key=lambda offer: cost(offer[1]))[:per_node]
-            needed = {victim.key: victim for _, victims in chosen for victim in victims}
-            offers.append((host, [card for card, _ in chosen], list(needed.values())))
-            free_offers += not needed
+        if offer := offer_of(host, rank):
+            # A job that goes frees all its cards, which may make another's going needless.
+            for victim in reversed(offer[2]) if offer[2][1:] else ():
+                offer = offer_of(host, {other.key for other in offer[2]} - {victim.key}) or offer
+            offers.append(offer)
+            free_offers += not offer[2]
             if free_offers == nodes:
                 break
     taken = sorted(offers, key=lambda offer: cost(offer[2]))[:nodes]
@@ -150,13 +161,15 @@ def _make_room(
     return tuple(needed.values())
 
 
-def _evictions(card: _Card, job: Job, gone: set[RunKey]) -> list[Job] | None:
+def _evictions(
+    card: _Card, job: Job, gone: set[RunKey], may_go: Container[RunKey]
+) -> list[Job] | None:
     staying = [other for other in card.idle if other.key not in gone]
     excess = card.busy + card.promised + sum(map(_share, staying)) + _share(job) - 1
     victims = []
     for other in staying:
         # GPUs inside a reservation go back to it, and help only its own jobs.
-        if excess > _ROUNDING and other.reservation == job.reservation:
+        if excess > _ROUNDING and other.reservation == job.reservation and other.key in may_go:
             victims.append(other)
             excess -= _share(other)
     return None if excess > _ROUNDING else victims
