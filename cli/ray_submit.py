@@ -14,7 +14,7 @@ from gputrim.cli.options import ConfigOption, JsonOption, print_json
 from gputrim.common.config.root import load_config
 from gputrim.common.errors import GputrimError
 from gputrim.common.report.text import printable
-from gputrim.ray_integration.admission.messages import JobOrder, JobStatus, Stage, Tenant
+from gputrim.ray_integration.admission.messages import JobOrder, JobStatus, Tenant
 from gputrim.ray_integration.admission.queue_client import QueueClient
 from gputrim.ray_integration.owner import metadata_from_environment, owner_of
 
@@ -64,12 +64,9 @@ def command(
         task_gpus=task_gpus,
         cpus=cpus,
     )
-    status = queue.submit(order)
+    status = queue.submit(order, until_started=wait)
     if not wait:
         return _show(status, as_json)
-    _say(f"job {order.id} is {status.stage}; it goes on if you leave")
-    if status.stage is Stage.QUEUED:
-        queue.wait_for_turn(order)
     outcome = queue.follow(order.id, sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json(outcome)

@@ -8,6 +8,7 @@ from typing import Any
 
 from gputrim.ray_integration import hook
 from gputrim.ray_integration.owner import CHOICE_KEY, parse_choice
+from gputrim.ray_integration.private.calls import labelled
 
 hook.install()
 
@@ -22,4 +23,4 @@ def gpu(*, memory: str | None = None, trim: bool = True) -> dict[str, Any]:
         raise ValueError("gpu(memory=...) asks for a share, which trim=False forbids")
     if memory is not None and not parse_choice(str(memory)).memory_mib:
         raise ValueError(f"{memory!r} is not a size; write it like 512M or 12G")
-    return {"num_gpus": 1, "_labels": {CHOICE_KEY: memory or ("on" if trim else "off")}}
+    return {"num_gpus": 1} | labelled({CHOICE_KEY: memory or ("on" if trim else "off")})

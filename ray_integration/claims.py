@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from gputrim.common.records.decisions import Decision, Mode
 from gputrim.common.records.jobs import Job, Resources, Workload
 
 
@@ -31,6 +32,13 @@ class Claim:
             trimmed=job.trimmed,
             is_rerun=job.is_rerun,
         )
+
+    @classmethod
+    def granted(cls, decision: Decision) -> "Claim":
+        claim = cls.of(decision.job)
+        if decision.resources and decision.mode is Mode.ENFORCE:
+            return replace(claim, trimmed=True, share_mib=decision.resources.gpu_memory_mib)
+        return claim
 
     def applied_to(self, job: Job) -> Job:
         """`job.requested` is what Ray was asked for, which is the grant if it was trimmed."""

@@ -7,7 +7,7 @@ import sys
 import ray
 from ray.job_submission import JobSubmissionClient
 
-from gputrim.ray_integration import private
+from gputrim.ray_integration.private import serve
 
 
 def main(address: str, errand: str, *arguments: str) -> None:
@@ -16,7 +16,7 @@ def main(address: str, errand: str, *arguments: str) -> None:
         if not JobSubmissionClient(address).stop_job(arguments[0]):
             sys.exit("the job had already ended")
     else:
-        private.scale_down(arguments[0], replicas=int(arguments[1]))
+        serve.scale_down(arguments[0], replicas=int(arguments[1]))
 
 
 if __name__ == "__main__":

@@ -8,27 +8,27 @@ from typing import Any
 
 import ray
 
-from gputrim.ray_integration import private
 from gputrim.ray_integration.notices import stepping_aside
 from gputrim.ray_integration.owner import metadata_from_environment
+from gputrim.ray_integration.private import calls, process, tune
 from gputrim.ray_integration.versions import TRUST_VARIABLE, is_known
 
 
 @cache
 def install() -> None:
     if not is_known(ray.__version__):
-        private.wrap(ray, "init", _complaining)
+        process.wrap(ray, "init", _complaining)
         return
-    private.add_job_metadata(metadata_from_environment)
-    private.wrap_submissions(_rightsizing)
-    private.before_disconnecting(_settle)
-    private.wrap(ray, "cancel", _cancelling)
+    process.add_job_metadata(metadata_from_environment)
+    process.wrap_submissions(_rightsizing)
+    process.before_disconnecting(_settle)
+    process.wrap(ray, "cancel", _cancelling)
 
 
 @cache
 def install_for_tune() -> None:
     if is_known(ray.__version__):
-        private.wrap_trials(sized=_trial_sized, failed=_trial_failed)
+        tune.wrap_trials(sized=_trial_sized, failed=_trial_failed)
 
 
 def _complaining(stock: Any) -> Any:
@@ -45,7 +45,8 @@ def _complaining(stock: Any) -> Any:
 def _rightsizing(stock: Any) -> Any:
     def remote(target: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         # With get_if_exists, Ray comes here again if it has to make the actor.
-        if options.get("num_gpus") and not options.get("get_if_exists") and (ours := _submitter()):
+        ours = options.get("num_gpus") and not options.get("get_if_exists") and _submitter()
+        if ours and not calls.is_unusual(target):
             return ours.submit((stock, target, args or (), kwargs or {}, options))
         return stock(target, args, kwargs, **options)
 
@@ -69,20 +70,14 @@ def _settle() -> None:
 
 def _trial_sized(trial: Any) -> None:
     try:
-        if _wants_gpu(trial) and (submitter := _submitter()):
-            submitter.trials.size(trial)
+        if "GPU" in trial.placement_group_factory.required_resources and (ours := _submitter()):
+            ours.trials.size(trial)
     except Exception as error:
         stepping_aside(error)
 
 
 def _trial_failed(trial: Any) -> bool:
-    return bool(
-        _wants_gpu(trial) and (submitter := _submitter()) and submitter.trials.restore(trial)
-    )
-
-
-def _wants_gpu(trial: Any) -> bool:
-    return "GPU" in trial.placement_group_factory.required_resources
+    return bool((ours := _submitter_in_use()) and ours.trials.restore(trial))
 
 
 def _submitter_in_use() -> Any:
@@ -90,7 +85,7 @@ def _submitter_in_use() -> Any:
 
 
 def _submitter() -> Any:
-    session = private.session()
+    session = process.session()
     return session and _submitter_for(session)
 
 

@@ -20,7 +20,7 @@ from typing import Any, cast
 import ray
 
 from gputrim.common.identity import is_incidental
-from gputrim.ray_integration import private
+from gputrim.ray_integration.private import calls
 
 # Numbers that say which piece of work this is, or that tune it at no cost in memory or time.
 _INCIDENTAL_NUMBER = re.compile(
@@ -44,9 +44,21 @@ class Program:
         self.digest = digest(list(_code_parts(code, getattr(code, "__module__", ""), set())))
         self._plans: dict[Hashable, _Plan] = {}
         self._positional: list[str] = []
+        self._signature: inspect.Signature | None = None
+        self._accepted: set[Hashable] = set()
         with contextlib.suppress(TypeError, ValueError):
-            parameters = inspect.signature(code).parameters.values()
+            self._signature = inspect.signature(code)
+            parameters = self._signature.parameters.values()
             self._positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+
+    def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if self._signature and (shape := (len(args), *kwargs)) not in self._accepted:
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError:
+                return False
+            self._accepted.add(shape)
+        return True
 
     def describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
         values = (*args, *kwargs.values())
@@ -78,7 +90,7 @@ _programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 def program_of(remote: Any) -> Program:
     """Read once, as Ray pickles it once."""
     if (program := _programs.get(remote)) is None:
-        program = _programs[remote] = Program(private.code_of(remote))
+        program = _programs[remote] = Program(calls.code_of(remote))
     return program
 
 

@@ -12,8 +12,8 @@ import psutil
 from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 from gputrim.common.measure.finder import JobFinder, LocalJob
-from gputrim.ray_integration.attempt import share_note
-from gputrim.ray_integration.private import Gcs, RayUnavailableError
+from gputrim.ray_integration.parcel import share_notes
+from gputrim.ray_integration.private.gcs import Gcs, RayUnavailableError
 from gputrim.ray_integration.tables import NodeRow, WorkerRow
 
 _WAIT_FOR_RAY_S = 300
@@ -24,8 +24,7 @@ class RayJobFinder:
     def __init__(self, config: Config) -> None:
         self._gcs = Gcs(config.ray.address)
         self._name = config.agent.node
-        self._run_dir = config.run_dir
-        self._notes = share_note(config.run_dir, "worker").parent
+        self._notes = share_notes(config.run_dir)
         self._notes.mkdir(parents=True, exist_ok=True)
         self._raylet: NodeRow | None = None
 
@@ -88,13 +87,13 @@ class RayJobFinder:
 
     def _share_mib(self, worker: WorkerRow) -> int | None:
         try:
-            return int(share_note(self._run_dir, worker.id).read_text())
+            return int((self._notes / worker.id).read_text())
         except (OSError, ValueError):
             return None
 
     def _drop_old_notes(self, workers: Sequence[WorkerRow]) -> None:
         alive = {worker.id for worker in workers}
-        for note in self._notes.iterdir():
+        for note in self._notes.glob("*"):
             with contextlib.suppress(FileNotFoundError):
                 if note.name not in alive and time.time() - note.stat().st_mtime > _KEEP_NOTES_S:
                     note.unlink()

@@ -50,6 +50,7 @@ class Started:
 class Report:
     left_alone: list[LeftAlone]
     started: list[Started]
+    id: str = ""  # it is sent again if its answer is lost, and must count once
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from gputrim.common.records.jobs import Kind, Resources
-from gputrim.ray_integration import private
 from gputrim.ray_integration.messages import Grant
 from gputrim.ray_integration.owner import CHOICE_KEY, CHOICE_VARIABLE
+from gputrim.ray_integration.private import calls, process
 
 Options = Mapping[str, Any]
 
@@ -30,8 +30,7 @@ def variables_of(options: Options) -> Mapping[str, str]:
 
 
 def choice_in(options: Options) -> str | None:
-    labels = options.get("_labels") or {}
-    return labels.get(CHOICE_KEY) or variables_of(options).get(CHOICE_VARIABLE)
+    return calls.labels_in(options).get(CHOICE_KEY) or variables_of(options).get(CHOICE_VARIABLE)
 
 
 def is_constrained(options: Options) -> bool:
@@ -44,7 +43,7 @@ def in_placement_group(options: Options) -> bool:
     strategy = options.get("scheduling_strategy")
     if strategy is None:
         named = options.get("placement_group", "default")
-        return private.group_captures_children() if named == "default" else named is not None
+        return process.group_captures_children() if named == "default" else named is not None
     return getattr(strategy, "placement_group", None) is not None
 
 
@@ -57,7 +56,7 @@ def against_supervising(options: Options, max_calls: int | None, is_generator: b
         return "it returns nothing, so a failure would go unnoticed"
     if max_calls not in (None, 1):
         return "it keeps its process, and what that holds on the GPU, between calls"
-    environment = {**private.inherited_runtime_env(), **(options.get("runtime_env") or {})}
+    environment = {**process.inherited_runtime_env(), **(options.get("runtime_env") or {})}
     if any(environment.get(name) for name in _OWN_PYTHON):
         return "it runs in a Python environment of its own"
     return None
@@ -75,5 +74,5 @@ def granted_options(options: Options, grant: Grant) -> dict[str, Any]:
     if grant.gpu_type:
         granted["accelerator_type"] = grant.gpu_type
     if grant.node_id and options.get("scheduling_strategy") != "SPREAD":
-        granted["scheduling_strategy"] = private.soft_affinity(grant.node_id)
+        granted["scheduling_strategy"] = calls.soft_affinity(grant.node_id)
     return granted

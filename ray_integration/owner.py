@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gputrim.common.units import parse_size_mib
-from gputrim.ray_integration import private
+from gputrim.ray_integration.private import process
 
 CHOICE_VARIABLE = "GPUTRIM"
 CHOICE_KEY = "gputrim"  # in a job's metadata, and in a task's or an actor's labels
@@ -42,7 +42,7 @@ def owner_of(metadata: Mapping[str, str]) -> Owner:
 
 
 def current_owner() -> Owner:
-    return owner_of(private.job_metadata())
+    return owner_of(process.job_metadata())
 
 
 def metadata_from_environment() -> dict[str, str]:

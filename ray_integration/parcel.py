@@ -6,33 +6,42 @@ Opening one there would import the user's libraries, and could need a GPU.
 import functools
 import operator
 import pickle
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-from gputrim.ray_integration import private
+import ray
+
+from gputrim.ray_integration.private.attempt import Parcel, pack
 
 
-class Parcel(NamedTuple):
-    data: bytes
-    buffers: list[Any]  # arrays, which Ray moves without copying them into `data`
-    references: list[Any]  # object references inside it, so that Ray keeps counting them
+def share_notes(run_dir: Path) -> Path:
+    """By worker id, the MiB of each trimmed task: the agent may stop it, as a rerun awaits."""
+    return run_dir / "ray-shares"
 
-    @classmethod
-    def of(cls, value: object) -> "Parcel":
-        return cls(*private.serialize(value))
 
-    def open(self) -> Any:
-        return pickle.loads(self.data, buffers=self.buffers)
+def split_arguments(args: Any, kwargs: Any) -> tuple[Parcel, list[Any]]:
+    """The plain arguments, and the object references that Ray is to resolve for `attempt`."""
+    args, kwargs = list(args), dict(kwargs)
+    places, references = [], []
+    for place, value in [*enumerate(args), *kwargs.items()]:
+        if isinstance(value, ray.ObjectRef):
+            places.append(place)
+            references.append(value)
+            (args if isinstance(place, int) else kwargs)[place] = None
+    return pack((args, kwargs, places)), references
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (self.data, self._buffers(), self.references)
 
-    def opened_on_arrival(self) -> object:
-        """Arrives as the value itself, even in a process that cannot import gputrim."""
-        opening = _Call(functools.partial(pickle.loads, buffers=self._buffers()), self.data)
-        return _Call(operator.getitem, (self.references, opening), 1)
+def forwarded(parcel: Parcel) -> Parcel:
+    """One that has arrived, made ready to be sent on."""
+    data, buffers, references = parcel
+    return data, [pickle.PickleBuffer(buffer) for buffer in buffers], references
 
-    def _buffers(self) -> list[pickle.PickleBuffer]:
-        return [pickle.PickleBuffer(buffer) for buffer in self.buffers]
+
+def opened_on_arrival(parcel: Parcel) -> object:
+    """Arrives as the value itself, even in a process that cannot import gputrim."""
+    data, buffers, references = forwarded(parcel)
+    opening = _Call(functools.partial(pickle.loads, buffers=buffers), data)
+    return _Call(operator.getitem, (references, opening), 1)
 
 
 class _Call:

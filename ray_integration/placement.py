@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gputrim.common.config.rightsize import RightsizeSettings
@@ -14,6 +14,8 @@ from gputrim.common.records.jobs import Job, Node, Resources, Snapshot
 
 # Ray's autoscaler sees only 100 shapes of demand, so fractions come in few sizes.
 _SIZES = 40
+
+_ByType = Mapping[str | None, float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +59,7 @@ class Placer:
         if not fractions:
             return None
         if constrained or (None in fractions and len(fractions) > 1):
-            # It may land on any type, so it gets what the smallest needs.
-            kind = max(fractions, key=fractions.__getitem__)
-            return Place(fractions[kind], cards[kind]) if fractions[kind] < 1 else None
+            return _anywhere(fractions, cards)
         fitting = {kind: fraction for kind, fraction in fractions.items() if fraction <= 1}
         if not fitting:
             return None
@@ -68,27 +68,21 @@ class Placer:
             gpu_memory_mib=math.ceil(need.memory_mib),
             busy=min(fitting.values()),  # what the largest card gives it covers its busy time
         )
-        among = [node.name for node in self._nodes if node.gpu_type in fitting]
+        able = [n for n in self._nodes if n.gpu_type in fitting and _could_hold(n, demand)]
+        if not able and len(fitting) == len(fractions):
+            # A type whose nodes lack the CPUs or the memory would keep it waiting for ever.
+            return _anywhere(fractions, cards)
+        among = [node.name for node in able]
         node = None
         if placement := self._packer.place(demand, now=now, ends_at=ends_at, among=among):
             node = next(node for node in self._nodes if node.name == placement.host)
-        kind = node.gpu_type if node else self._queue_for(fitting)
+        kind = node.gpu_type if node else _queue_for(fitting, able)
         return Place(
             fitting[kind],
             cards[kind],
             kind if len(cards) > 1 else None,
             node.name if node else None,
         )
-
-    def _queue_for(self, fractions: Mapping[str | None, float]) -> str | None:
-        """With no room anywhere, each type takes work in proportion to how much it runs at once."""
-        room = [
-            sum(node.gpus for node in self._nodes if node.gpu_type == kind) * int(1 / fraction)
-            for kind, fraction in fractions.items()
-        ]
-        if not any(room):
-            return max(fractions, key=fractions.__getitem__)  # the smallest card that will do
-        return random.choices(list(fractions), room)[0]
 
     def _fraction(self, need: Need, card_mib: int) -> float:
         share = share_of_card(need.memory_mib, need.busy, card_mib, self._settings)
@@ -104,6 +98,27 @@ class Placer:
             host_memory_mib=node.host_memory_mib or 0,
             can_stop=node.can_stop,
         )
+
+
+def _anywhere(fractions: _ByType, cards: Mapping[str | None, int]) -> Place | None:
+    """It may land on any type, so it gets what the smallest needs."""
+    kind = max(fractions, key=fractions.__getitem__)
+    return Place(fractions[kind], cards[kind]) if fractions[kind] < 1 else None
+
+
+def _queue_for(fractions: _ByType, nodes: Sequence[Node]) -> str | None:
+    """With no room anywhere, each type takes work in proportion to how much it runs at once."""
+    room = [
+        sum(node.gpus for node in nodes if node.gpu_type == kind) * int(1 / fraction)
+        for kind, fraction in fractions.items()
+    ]
+    if not any(room):
+        return max(fractions, key=fractions.__getitem__)  # the smallest card that will do
+    return random.choices(list(fractions), room)[0]
+
+
+def _could_hold(node: Node, demand: Demand) -> bool:
+    return demand.cpus <= (node.cpus or 0) and demand.host_memory_mib <= (node.host_memory_mib or 0)
 
 
 def _beside_the_gpu(resources: Resources) -> Demand:

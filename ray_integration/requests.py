@@ -9,23 +9,23 @@ from typing import Any
 from gputrim.common.identity import identify
 from gputrim.common.records.jobs import Kind
 from gputrim.ray_integration import options as given
-from gputrim.ray_integration import private
 from gputrim.ray_integration.identity import Program, describe, digest, program_of
 from gputrim.ray_integration.messages import Request
 from gputrim.ray_integration.options import Options
 from gputrim.ray_integration.owner import ACCOUNT_KEY, USER_KEY, Owner, owner_of, parse_choice
+from gputrim.ray_integration.private import calls, gcs, serve, tune
 
 
 def for_task(function: Any, options: Options, owner: Owner) -> Request:
     """Its arguments are left to be filled in for each call."""
-    code, program = private.code_of(function), program_of(function)
+    code, program = calls.code_of(function), program_of(function)
     yields = inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
     return _request(
         (program.name, program.digest, None),
         Kind.TASK,
         options,
         owner,
-        obstacle=given.against_supervising(options, private.max_calls_of(function), yields),
+        obstacle=given.against_supervising(options, calls.max_calls_of(function), yields),
         unless_asked=None if given.is_retryable(options) else "it has max_retries=0",
     )
 
@@ -33,12 +33,12 @@ def for_task(function: Any, options: Options, owner: Owner) -> Request:
 def for_actor(
     actor: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, owner: Owner
 ) -> Request:
-    name = private.code_of(actor).__name__
-    if name.startswith(private.REPLICA_CLASS_PREFIX):
+    name = calls.code_of(actor).__name__
+    if name.startswith(serve.REPLICA_CLASS_PREFIX):
         # Serve passes the deployment and its arguments pickled, in bytes that vary by run.
         sizes = [len(value) for value in args if isinstance(value, bytes)]
         return _request((name, "", sizes), Kind.SERVICE, options, owner)
-    if (options.get("name") or "").startswith(private.JOB_ACTOR_PREFIX):
+    if (options.get("name") or "").startswith(gcs.JOB_ACTOR_PREFIX):
         return _for_job(args[1], args[2], options)
     program = program_of(actor)
     identity = (name, program.digest, program.describe(args, kwargs))
@@ -51,7 +51,7 @@ def for_trial(trial: Any, owner: Owner) -> Request:
     first, *others = group.bundles
     has_workers = others or group.head_bundle_is_empty
     request = _request(
-        (trial.trainable_name, Program(private.trainable_of(trial)).digest, describe(trial.config)),
+        (trial.trainable_name, Program(tune.trainable_of(trial)).digest, describe(trial.config)),
         Kind.ACTOR,
         {"num_gpus": first.get("GPU", 0), "num_cpus": first.get("CPU", 0)},
         owner,

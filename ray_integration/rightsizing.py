@@ -35,7 +35,9 @@ from gputrim.ray_integration.messages import (
 from gputrim.ray_integration.placement import Placer
 from gputrim.ray_integration.scheduler import CARD_SIZES, RayScheduler
 
+_WAITING = "ray_waiting"  # in the store: the ids of waiting work by ticket, for after a restart
 _OPEN_TICKETS = 100_000
+_RECALLED_RUNS = 2000
 _ENDINGS = {State.OUT_OF_GPU_MEMORY: "ran out of GPU memory"}
 _OPT_OUT = "set GPUTRIM=off"
 _TOO_EARLY = "it was submitted before gputrim could answer"
@@ -52,12 +54,18 @@ class Rightsizing(Feature):
         self._supply = Supply(0, ())
         self._unseen_gpus = 0.0
         self._granted: Recent[Claim] = Recent(_OPEN_TICKETS)
+        self._heard: Recent[bool] = Recent(_OPEN_TICKETS)  # reports, by id
+        self._waiting: dict[str, list[str]] = service.store.get_state(_WAITING) or {}
         self._measured_mib: dict[str, int] = service.store.get_state(CARD_SIZES) or {}
         self._scheduler.card_mib |= self._measured_mib
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        self._scheduler.recall(run.job for run in self.service.store.open_runs())
+        store = self.service.store
+        runs = (*store.closed_runs(most=_RECALLED_RUNS), *store.open_runs())
+        self._scheduler.recall(run.job for run in runs)
+        for ticket, decision in store.journal.submissions(list(self._waiting)).items():
+            self._claim(self._waiting[ticket], Claim.granted(decision))
 
     def routes(self, router: APIRouter) -> None:
         def require_cluster(caller: CallerParam) -> None:
@@ -89,10 +97,21 @@ class Rightsizing(Feature):
             self._supply, self._unseen_gpus = supply, 0
             self._placer.look(snapshot, usable, ends_at)
         self._record_reruns(snapshot)
+        self._save_waiting(snapshot)
         return ()
 
     def advise(self, report: Report) -> list[Advice]:
         """Notes whose the ids are, and says which requests should next ask for a grant."""
+        with self._lock:
+            if report.id and self._heard.get(report.id):
+                return []
+            self._heard.put(report.id, True)
+        unknown = [s.ticket for s in report.started if s.ticket and not self._granted.get(s.ticket)]
+        if unknown:  # granted before a restart
+            earlier = self.service.store.journal.submissions(unknown)
+            with self._lock:
+                for ticket, decision in earlier.items():
+                    self._granted.put(ticket, Claim.granted(decision))
         for started in report.started:
             if claim := self._granted.get(started.ticket):
                 trimmed = claim.trimmed and not started.is_rerun
@@ -137,7 +156,7 @@ class Rightsizing(Feature):
         forecast = self.service.history.forecast(job)
         terms = replace(_terms(request), unseen_gpus=self._unseen_gpus, draw=random.random())
         decision = rightsize(job, forecast, self._supply, terms, config, now)
-        grant, claim = Grant(ticket=job.ticket), Claim.of(job)
+        grant = Grant(ticket=job.ticket)
         need = need_of(forecast, terms, config, now)
         if decision.resources and decision.mode is Mode.ENFORCE and not isinstance(need, str):
             ends_at = now + forecast.runtime_s.point if forecast.runtime_s else None
@@ -153,7 +172,6 @@ class Rightsizing(Feature):
                     gpu_memory_mib=share_mib,
                 )
                 decision = replace(decision, resources=resources)
-                claim = replace(claim, trimmed=True, share_mib=share_mib)
                 grant = replace(
                     grant,
                     gpus=place.gpus,
@@ -163,7 +181,7 @@ class Rightsizing(Feature):
                 )
             else:
                 decision = _not_applied(decision, "it needs all of a GPU that it may land on")
-        self._granted.put(job.ticket, claim)
+        self._granted.put(job.ticket, Claim.granted(decision))
         return decision, replace(grant, notice=_notice(decision, request))
 
     def _job(self, request: Request, now: float) -> Job:
@@ -207,6 +225,15 @@ class Rightsizing(Feature):
             self._measured_mib = measured
             self._scheduler.card_mib |= measured
         return {**self.service.config.ray.gpu_memory_mib, **measured, **smallest}  # type: ignore[dict-item]
+
+    def _save_waiting(self, snapshot: Snapshot) -> None:
+        waiting: dict[str, list[str]] = {}
+        for job in snapshot.pending:
+            if job.ticket and not job.is_rerun:
+                waiting.setdefault(job.ticket, []).append(job.id)
+        if waiting != self._waiting:
+            self.service.store.put_state(_WAITING, waiting)
+            self._waiting = waiting
 
     def _record_reruns(self, snapshot: Snapshot) -> None:
         jobs = (*snapshot.pending, *snapshot.running, *snapshot.ended)

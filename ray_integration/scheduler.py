@@ -1,6 +1,7 @@
 """Ray behind the Scheduler protocol."""
 
 import logging
+import math
 import subprocess
 import sys
 import time
@@ -16,8 +17,9 @@ from gputrim.common.report.text import printable
 from gputrim.common.scheduler import SchedulerUnavailableError
 from gputrim.ray_integration.claims import Claim
 from gputrim.ray_integration.owner import owner_of
-from gputrim.ray_integration.private import Gcs, RayUnavailableError
+from gputrim.ray_integration.private.gcs import Gcs, RayUnavailableError
 from gputrim.ray_integration.survey import Attempt, Survey
+from gputrim.ray_integration.tables import AttemptKey, SubmissionRow
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +42,15 @@ class RayScheduler:
         self._seen: Recent[Job] = Recent(_REMEMBERED)
         self._running: dict[RunKey, Job] = {}
         self._recalled: dict[str, Job] = {}
-        self._released: set[str] = set()
+        self._ended: set[AttemptKey] | None = None  # at the last look
+        self._released: Recent[bool] = Recent(_REMEMBERED)
 
     def recall(self, jobs: Iterable[Job]) -> None:
-        """Takes up the runs that were open when the service last stopped."""
+        """Takes up the runs that were open or had just ended when the service last stopped."""
         for job in jobs:
             if job.ended_at is None:
-                self._running[job.key] = self._recalled[job.id] = job
+                self._running[job.key] = job
+            self._recalled[job.id] = job
             if job.ticket:
                 self.claims.put(job.label if job.kind is Kind.TASK else job.id, Claim.of(job))
 
@@ -54,7 +58,7 @@ class RayScheduler:
         now = time.time()
         try:
             survey = Survey(self.gcs, now)
-            jobs = [self._completed(attempt) for attempt in survey.attempts(since)]
+            jobs = [self._completed(attempt) for attempt in survey.attempts(since, self._ended)]
         except RayUnavailableError as error:
             raise SchedulerUnavailableError(str(error)) from error
         jobs += self._reservations(survey)
@@ -63,6 +67,7 @@ class RayScheduler:
             self._vanished(job, now) for key, job in self._running.items() if key not in listed
         ]
         self._running = {job.key: job for job in jobs if job.state is State.RUNNING}
+        self._ended = survey.ended()
         self.node_ids = {node.label: node.id for node in survey.nodes.values()}
         return Snapshot(
             at=now - _REPORTING_LAG_S,
@@ -75,9 +80,13 @@ class RayScheduler:
     def apply(self, decisions: Sequence[Decision]) -> Sequence[bool]:
         try:
             survey = Survey(self.gcs, time.time())
-            jobs = [self._completed(attempt) for attempt in survey.attempts(time.time())]
-            current = {job.key: job for job in jobs + self._reservations(survey)}
-            standing = [_stands(decision, current.get(decision.job.key)) for decision in decisions]
+            jobs = [self._completed(attempt) for attempt in survey.attempts(time.time(), None)]
+        except RayUnavailableError as error:
+            log.warning("%d decisions are left for the next look: %s", len(decisions), error)
+            return [False] * len(decisions)
+        current = {job.key: job for job in jobs + self._reservations(survey)}
+        standing = [_stands(decision, current.get(decision.job.key)) for decision in decisions]
+        try:
             scaled = self._scale_down([d for d, ok in zip(decisions, standing, strict=True) if ok])
             return [
                 ok and self._carry_out(decision, scaled)
@@ -89,8 +98,7 @@ class RayScheduler:
     def _completed(self, attempt: Attempt) -> Job:
         """Adds what was seen of it earlier, and what the hook said."""
         row, job = attempt.row, attempt.job
-        key = row.id, row.attempt, row.worker_id  # a restarted cluster uses the same task ids
-        earlier = self._seen.get(key) or self._recalled.pop(row.id, None)
+        earlier = self._seen.get(row.key) or self._before_restart(job)
         if job.kind is Kind.BATCH:
             job = earlier if earlier and earlier.ended_at else self._with_submission(job)
         if earlier:
@@ -101,19 +109,25 @@ class RayScheduler:
                 slots=earlier.slots or job.slots,
                 granted=job.granted or earlier.granted,  # its node may have gone
             )
-        self._seen.put(key, job)
+        self._seen.put(row.key, job)
         if claim := self.claims.get(row.id):
             job = claim.applied_to(job)
             if claim.failed and job.state is State.COMPLETED:
                 job = replace(job, state=State.FAILED)
-        if job.ended_at and job.id in self._released:
+        if job.ended_at and self._released.get(job.id):
             job = replace(job, state=State.CANCELLED)
         return job
 
+    def _before_restart(self, job: Job) -> Job | None:
+        """Ray gives an actor's start in two ways, and a run with another start is another run."""
+        earlier = self._recalled.pop(job.id, None) if job.kind is not Kind.TASK else None
+        restarted = earlier and earlier.ended_at and (job.started_at or math.inf) > earlier.ended_at
+        return None if restarted else earlier
+
     def _with_submission(self, job: Job) -> Job:
-        status, metadata = self.gcs.submitted_job(job.label)
-        owner = owner_of(metadata)
-        state = _JOB_ENDINGS.get(status, State.INTERRUPTED) if job.ended_at else job.state
+        row = self.gcs.submissions([job.label]).get(job.label) or SubmissionRow()
+        owner = owner_of(row.metadata)
+        state = _JOB_ENDINGS.get(row.status, State.INTERRUPTED) if job.ended_at else job.state
         return replace(job, user=owner.user, account=owner.account, state=state)
 
     def _reservations(self, survey: Survey) -> list[Job]:
@@ -129,7 +143,7 @@ class RayScheduler:
         """A group came into use or was removed, an actor restarted, or Ray forgot a task."""
         state = State.COMPLETED if job.kind is Kind.RESERVATION else State.INTERRUPTED
         return replace(
-            job, ended_at=now, state=State.CANCELLED if job.id in self._released else state
+            job, ended_at=now, state=State.CANCELLED if self._released.get(job.id) else state
         )
 
     def _carry_out(self, decision: Decision, scaled: set[str]) -> bool:
@@ -137,7 +151,7 @@ class RayScheduler:
         if decision.action is Action.RELEASE:
             if not self._release(job, scaled):
                 return False
-            self._released.add(job.id)
+            self._released.put(job.id, True)
         elif decision.action not in _INFORMING:
             return False
         if job.array_id and job.kind is not Kind.SERVICE:

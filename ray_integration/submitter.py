@@ -10,14 +10,15 @@ from typing import Any
 
 import ray
 
-from gputrim.ray_integration import gate, private, requests
+from gputrim.ray_integration import gate, requests
 from gputrim.ray_integration.gate import Send
 from gputrim.ray_integration.identity import digest, program_of
 from gputrim.ray_integration.link import Known, link
-from gputrim.ray_integration.messages import Request, Started
+from gputrim.ray_integration.messages import Request
 from gputrim.ray_integration.notices import stepping_aside
-from gputrim.ray_integration.options import Options, granted_options
+from gputrim.ray_integration.options import Options, granted_options, in_placement_group
 from gputrim.ray_integration.owner import current_owner
+from gputrim.ray_integration.private import calls, process, tune
 from gputrim.ray_integration.supervision import Supervision
 from gputrim.ray_integration.trials import Trials
 
@@ -30,7 +31,7 @@ class _Function:
     """A remote function with one request, and the sets of arguments that it was called with."""
 
     def __init__(self, target: Any, request: Request) -> None:
-        self.describe = program_of(target).describe
+        self.program = program_of(target)
         self.known: dict[Hashable, Known] = {}
         self._last = Known(request, "")
 
@@ -71,9 +72,11 @@ class Submitter:
             latest = weakref.ref(target), options, self._function(target, options)
             self._latest[id(target)] = latest
         function = latest[2]
-        arguments = function.describe(args, kwargs)
+        arguments = function.program.describe(args, kwargs)
         known = function.known.get(arguments) or function.add(arguments)
-        if gpus := self._link.trimmed_gpus(known):
+        gpus = self._link.trimmed_gpus(known)
+        # Ray refuses a wrong call at once. A worker's group changes with each task that it runs.
+        if gpus and function.program.accepts(args, kwargs) and not in_placement_group(options):
             send = self.supervision.prepare(known, target, args, kwargs, latest[1])
             return send, {**options, "num_gpus": gpus}
         return partial(self._send, call, known), options
@@ -87,12 +90,14 @@ class Submitter:
 
     def _actor(self, call: Call) -> tuple[Send, Options]:
         stock, target, args, kwargs, options = call
-        if (trial_id := private.trial_id_of(kwargs)) in self.trials:
+        if not options.get("lifetime") and process.detaches_actors():
+            options = {**options, "lifetime": "detached"}  # as Ray will have it, for the gate
+        if (trial_id := tune.trial_id_of(kwargs)) in self.trials:
             started: Callable[[str], None] = partial(self.trials.started, trial_id)
         elif (request := requests.for_actor(target, args, kwargs, options, self._owner)).may_change:
             [grant] = self._link.grants([request])
             options = granted_options(options, grant)
-            started = partial(self._started, grant.ticket)
+            started = partial(self._link.note_start, request, grant)
         else:
             known = Known(request, request.arguments)
             self._link.trimmed_gpus(known)  # for the advice that it prints
@@ -100,17 +105,14 @@ class Submitter:
 
         def send(extra: Mapping[str, Any]) -> Any:
             handle = self._send((stock, target, args, kwargs, options), None, extra)
-            started(private.id_of(handle))
+            started(calls.id_of(handle))
             return handle
 
         return send, options
-
-    def _started(self, ticket: str | None, actor_id: str) -> None:
-        self._link.started.append(Started(ticket, actor_id))
 
     def _send(self, call: Call, known: Known | None, extra: Mapping[str, Any]) -> Any:
         stock, target, args, kwargs, options = call
         sent = stock(target, args, {**kwargs, **extra} if extra else kwargs, **options)
         if known and sent is not None:  # num_returns=0 gives None
-            self._link.left_alone.append((known, private.id_of(sent)))
+            self._link.left_alone.append((known, calls.id_of(sent)))
         return sent

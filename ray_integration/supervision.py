@@ -2,21 +2,24 @@
 
 import threading
 import weakref
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
 import ray
 
-from gputrim.ray_integration import private
-from gputrim.ray_integration.attempt import split_arguments
+from gputrim.common.errors import GputrimError
 from gputrim.ray_integration.gate import Send
 from gputrim.ray_integration.link import Known, link
 from gputrim.ray_integration.options import Options
+from gputrim.ray_integration.parcel import split_arguments
+from gputrim.ray_integration.private import calls, process
 from gputrim.ray_integration.supervisor import Task, start_supervisor
 
 # A worker that owns an actor can neither exit nor let its node stop, so it soon lets go.
 _WORKER_KEEPS_SUPERVISOR_S = 5
 _SETTLE_TIMEOUT_S = 2
+_START_TIMEOUT_S = 60
 _LONGEST_INLINE_FUNCTION = 16_384
 
 
@@ -25,6 +28,8 @@ class Supervision:
         self._supervisor: Any = None
         self._supervisor_ids: set[str] = set()
         self._starting = threading.Lock()
+        self._first: Any = None  # until it has shown that it can run here
+        self._proof: Future[None] | None = None
         self._pickled = weakref.WeakKeyDictionary[Any, Any]()  # bytes, or a reference to them
         self._last: tuple[Known | None, Options, bytes] = None, {}, b""
 
@@ -45,10 +50,10 @@ class Supervision:
 
     def kill(self, reference: Any) -> bool:
         """Forces a trimmed task to stop. False if the reference is not of one."""
-        if private.actor_id_of_call(reference) not in self._supervisor_ids:
+        if calls.actor_id_of_call(reference) not in self._supervisor_ids:
             return False
         if supervisor := self._supervisor:
-            supervisor.kill.remote(private.id_of(reference))
+            supervisor.kill.remote(calls.id_of(reference))
         return True
 
     def settle(self) -> None:
@@ -58,7 +63,7 @@ class Supervision:
 
     def _function(self, target: Any) -> Any:
         if (pickled := self._pickled.get(target)) is None:
-            pickled = private.pickled_function(target)
+            pickled = calls.pickled_function(target)
             if len(pickled) > _LONGEST_INLINE_FUNCTION:
                 pickled = ray.put(pickled)
             self._pickled[target] = pickled
@@ -67,11 +72,26 @@ class Supervision:
     def _start(self) -> Any:
         with self._starting:
             if (supervisor := self._supervisor) is None:
-                supervisor = self._supervisor = start_supervisor(link().config)
-                self._supervisor_ids.add(private.id_of(supervisor))
-                if not private.is_driver():
+                supervisor = self._supervisor = self._proven()
+                self._supervisor_ids.add(calls.id_of(supervisor))
+                if not process.is_driver():
                     threading.Timer(_WORKER_KEEPS_SUPERVISOR_S, self._let_go).start()
         return supervisor
+
+    def _proven(self) -> Any:
+        """Workers may run another Python than the caller, and a call to a dead actor is lost."""
+        supervisor, self._first = self._first, None
+        if self._proof is None:
+            supervisor = start_supervisor(link().config)
+            self._proof = supervisor.ready.remote().future()
+            wait([self._proof], _START_TIMEOUT_S)
+        if not self._proof.done():
+            self._first = supervisor
+            raise GputrimError("the actor that reruns trimmed tasks has not started yet")
+        if error := self._proof.exception():
+            cause = str(error).strip().splitlines()[-1]
+            raise GputrimError(f"the actor that reruns trimmed tasks cannot start: {cause}")
+        return supervisor or start_supervisor(link().config)
 
     def _let_go(self) -> Any:
         """Ray ends the supervisor once its calls, this last one included, have returned."""

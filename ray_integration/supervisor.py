@@ -13,17 +13,17 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError, RayTaskError, TaskCancelledError
+from ray.exceptions import RayError, RayTaskError, TaskCancelledError, UnserializableException
 
 from gputrim.common.config.root import Config
-from gputrim.ray_integration import private
-from gputrim.ray_integration.attempt import attempt
 from gputrim.ray_integration.failures import is_out_of_gpu_memory
 from gputrim.ray_integration.link import Link
-from gputrim.ray_integration.messages import Grant, Request, Started
+from gputrim.ray_integration.messages import Grant, Request
 from gputrim.ray_integration.notices import say_once
 from gputrim.ray_integration.options import granted_options
-from gputrim.ray_integration.parcel import Parcel
+from gputrim.ray_integration.parcel import forwarded, opened_on_arrival, share_notes
+from gputrim.ray_integration.private import calls
+from gputrim.ray_integration.private.attempt import Parcel, attempt
 
 _GATHER_S = 0.02  # a burst is judged and placed as a whole
 _REPORTS_EVERY_S = 1.1  # Ray's own report of the tasks that a process owns
@@ -55,16 +55,19 @@ class Supervisor:
         self._ended_s = 0.0
         self._answerer: asyncio.Task[None] | None = None
 
+    async def ready(self) -> None:
+        pass
+
     async def run(self, packed: list[Any]) -> Any:
-        pickled_task, function, references, *parcel = packed
+        pickled_task, function, references, data, buffers, inner = packed
         task: Task = pickle.loads(pickled_task)
-        call = _Call(function, Parcel(*parcel), references)
+        call = _Call(function, forwarded((data, buffers, inner)), references)
         grant = await self._grant(task.request)
         try:
             parcels = await self._try_then_rerun(task, call, grant)
-            results = [parcel.opened_on_arrival() for parcel in parcels]
+            results = [opened_on_arrival(parcel) for parcel in parcels]
         except RayTaskError as error:
-            results = [private.as_result(task.request.name, error)] * task.returns
+            results = [calls.as_result(task.request.name, error)] * task.returns
         return results[0] if task.returns == 1 else results
 
     @ray.method(concurrency_group="control")  # type: ignore[untyped-decorator]
@@ -80,11 +83,11 @@ class Supervisor:
 
     async def _try_then_rerun(self, task: Task, call: _Call, grant: Grant) -> list[Parcel]:
         def submit(options: Mapping[str, Any], share_mib: int | None, *, is_rerun: bool) -> Any:
-            share = (self._link.config.run_dir, share_mib) if share_mib else None
+            share = (str(share_notes(self._link.config.run_dir)), share_mib) if share_mib else None
             given = (call.function, call.arguments, task.returns, share, *call.references)
             named = {"name": options.get("name") or task.request.name, "num_returns": 1}
-            running = private.submit_unhooked(self._attempt, given, {**options, **named})
-            self._link.started.append(Started(grant.ticket, private.id_of(running), is_rerun))
+            running = calls.submit_unhooked(self._attempt, given, {**options, **named})
+            self._link.note_start(task.request, grant, calls.id_of(running), is_rerun=is_rerun)
             return running
 
         if grant.gpus is None:
@@ -153,13 +156,13 @@ def _cause_for_rerun(error: Exception, options: Mapping[str, Any]) -> str | None
     """An exception of the user's own is rerun only if Ray would have retried it."""
     if isinstance(error, TaskCancelledError):
         return None
-    if not isinstance(error, RayTaskError):
+    if not isinstance(error, RayTaskError | UnserializableException):
         return "was stopped"  # by the guard, a crash, the loss of its node, or a fault of ours
     if is_out_of_gpu_memory(str(error)):
         return "ran out of GPU memory"
     retried = options.get("retry_exceptions")
     if isinstance(retried, list | tuple):
-        retried = isinstance(error.cause, tuple(retried))
+        retried = isinstance(getattr(error, "cause", None), tuple(retried))
     return "failed" if retried and options.get("max_retries") != 0 else None
 
 
@@ -167,9 +170,10 @@ def start_supervisor(config: Config) -> Any:
     actor = ray.remote(concurrency_groups={"control": 1})(Supervisor)
     return actor.options(
         num_cpus=0,
+        lifetime="non_detached",
         max_concurrency=1_000_000,
         # Should it be killed, its tasks die with it and are submitted again.
         max_restarts=-1,
         max_task_retries=3,
-        scheduling_strategy=private.soft_affinity(ray.get_runtime_context().get_node_id()),
+        scheduling_strategy=calls.soft_affinity(ray.get_runtime_context().get_node_id()),
     ).remote(config)

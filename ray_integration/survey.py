@@ -2,14 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 from gputrim.common.records.jobs import Job, Kind, Node, Resources, Slot, State
 from gputrim.ray_integration.failures import is_out_of_gpu_memory
 from gputrim.ray_integration.owner import owner_of
-from gputrim.ray_integration.private import JOB_ACTOR_PREFIX, REPLICA_CLASS_PREFIX, Gcs
-from gputrim.ray_integration.tables import Amounts, GroupRow, NodeRow, Stage, WorkRow, gpu_type_in
+from gputrim.ray_integration.private.gcs import JOB_ACTOR_PREFIX, Gcs
+from gputrim.ray_integration.private.serve import REPLICA_CLASS_PREFIX
+from gputrim.ray_integration.tables import (
+    Amounts,
+    AttemptKey,
+    GroupRow,
+    NodeRow,
+    Stage,
+    WorkRow,
+    gpu_type_in,
+)
 
 _OWN_GROUPS = "gputrim-"
 _STATES = {
@@ -45,11 +54,18 @@ class Survey:
             for worker in workers
         }
 
-    def attempts(self, since: float) -> list[Attempt]:
-        """Those that hold or want a GPU, or did after `since`."""
+    def ended(self) -> set[AttemptKey]:
+        return {row.key for row in (*self._tasks, *self._actors) if row.ended_at}
+
+    def attempts(self, since: float, ended_before: Container[AttemptKey] | None) -> list[Attempt]:
+        """Those that hold or want a GPU, or did after `since`.
+
+        Ray's clocks may be behind ours, so whatever has ended since the last look counts too.
+        """
 
         def counts(row: WorkRow) -> bool:
-            return bool(row.asked.get("GPU")) and (row.ended_at or math.inf) > since
+            is_news = ended_before is not None and row.key not in ended_before
+            return bool(row.asked.get("GPU")) and (is_news or (row.ended_at or math.inf) > since)
 
         tasks = (Attempt(row, self._task(row)) for row in self._tasks if counts(row))
         return [*tasks, *(Attempt(row, self._actor(row)) for row in self._actors if counts(row))]

@@ -1,10 +1,12 @@
 """Rows of Ray's own tables, as plain values. Ids are in hex, and amounts are in Ray's units."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 Amounts = Mapping[str, float]
+AttemptKey = tuple[str, int, str | None]
 
 
 def gpu_type_in(amounts: Amounts) -> str | None:
@@ -84,12 +86,47 @@ class WorkRow:
     actor_name: str = ""
     detached: bool = False
 
+    @property
+    def key(self) -> AttemptKey:
+        return self.id, self.attempt, self.worker_id  # a restarted cluster uses the same task ids
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobRow:
     id: str
     alive: bool
     metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class SubmissionRow:
+    """A job that came through Ray's job API."""
+
+    status: str = ""
+    message: str = ""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> "SubmissionRow":
+        return cls(str(info["status"]), info.get("message") or "", info.get("metadata") or {})
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("PENDING", "RUNNING")
+
+    @property
+    def was_given_up(self) -> bool:
+        """Ray fails a job that has waited 15 minutes, and frees its name a moment later."""
+        signs = ("Job supervisor actor failed to start within", "is already taken")
+        is_rays = self.message.startswith(("Job supervisor actor", "Failed to start supervisor"))
+        return self.status == "FAILED" and is_rays and any(sign in self.message for sign in signs)
+
+
+@dataclass(frozen=True, slots=True)
+class Gpus:
+    total: float
+    free: float
+    most: float | None = None  # with every node that the autoscaler may add, if it says
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from gputrim.common.errors import GputrimError
 from gputrim.ray_integration.hook_path import HOOK_DIR
 from gputrim.sandbox import gpu
@@ -166,6 +168,12 @@ class RayCluster:
         if self._holder:
             self._holder.communicate(timeout=60)
             self._holder = None
+
+    def head_process(self) -> psutil.Process:
+        """Ray's GCS server."""
+        assert self._holder
+        children = psutil.Process(self._holder.pid).children()
+        return next(child for child in children if child.name() == "gcs_server")
 
     def spawn(
         self, *command: str, environment: Mapping[str, str] | None = None, **options: Any

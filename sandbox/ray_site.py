@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -17,11 +18,22 @@ from gputrim.sandbox.waiting import wait_for
 
 
 class RaySite:
-    """`settings` are those of gputrim.toml, with a dictionary for each section."""
+    """`settings` are those of gputrim.toml, with a dictionary for each section.
 
-    def __init__(self, cluster: RayCluster, settings: Settings | None = None) -> None:
+    The service and the agents keep their state under `disk`, and have `environment` added.
+    """
+
+    def __init__(
+        self,
+        cluster: RayCluster,
+        settings: Settings | None = None,
+        *,
+        disk: Path | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self.cluster = cluster
-        self._state_dir = Path(tempfile.mkdtemp(prefix="state-", dir=cluster.folder))
+        self._environment = environment
+        self._state_dir = Path(tempfile.mkdtemp(prefix="state-", dir=disk or cluster.folder))
         self.processes: dict[str, subprocess.Popen[str]] = {}  # "service", and each node's name
         defaults = {
             "scheduler": "ray",
@@ -83,7 +95,8 @@ class RaySite:
 
     def _start(self, name: str, command: str, config_file: Path) -> subprocess.Popen[str]:
         with (self.cluster.folder / f"{name}.log").open("a") as log:
+            line = "gputrim", command, "--config", str(config_file)
             self.processes[name] = self.cluster.spawn(
-                "gputrim", command, "--config", str(config_file), stdout=log, stderr=log
+                *line, environment=self._environment, stdout=log, stderr=log
             )
         return self.processes[name]

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from gputrim.common.decide.fair_share import Carry, Standing, admit
 from gputrim.common.decide.quotas import Hold, Quotas
 from gputrim.common.records.jobs import Job, Kind, Resources, Snapshot
-from gputrim.ray_integration.admission.headroom import Gpus, Headroom
+from gputrim.ray_integration.admission.headroom import Headroom
 from gputrim.ray_integration.admission.lag import Lag
 from gputrim.ray_integration.admission.messages import Knock, Tenant
+from gputrim.ray_integration.tables import Gpus
 
 _DRIVER_SILENCE_S = 10
 _SNAPSHOT_LAG_S = 5

@@ -1,19 +1,13 @@
 """How many GPUs' worth of work may be inside Ray at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from gputrim.ray_integration.tables import Gpus
 
 _LOOKAHEAD = 0.125  # of the cluster
 _LOOKAHEAD_S = 0.4  # of work, which is more where tasks are short
 _SETTLE_S = 1.0
 _ROUNDING = 1e-6
-
-
-@dataclass(frozen=True, slots=True)
-class Gpus:
-    total: float
-    free: float
-    most: float | None = None  # with every node that the autoscaler may add, if it says
 
 
 class Headroom:

@@ -10,8 +10,8 @@ from typing import Any
 
 import ray
 
-from gputrim.ray_integration.admission import private
-from gputrim.ray_integration.private import soft_affinity
+from gputrim.ray_integration.private import gate
+from gputrim.ray_integration.private.calls import soft_affinity
 
 # Each call that the actor has begun costs it a stack. So gate N is not even sent to it until
 # gate N - WINDOW has opened.
@@ -20,8 +20,8 @@ WINDOW = 512
 
 class Latch:
     def __init__(self) -> None:
-        private.allow_gate_argument()
-        opened = private.gate_value()
+        gate.allow_gate_argument()
+        opened = gate.gate_value()
 
         class GputrimGate:  # local, so that Ray pickles it by value
             def __init__(self) -> None:

@@ -20,7 +20,6 @@ from gputrim.common.records.codec import decode, encode
 from gputrim.common.records.decisions import Mode
 from gputrim.common.records.jobs import Kind
 from gputrim.common.service.client import RefusedError, ServiceClient
-from gputrim.ray_integration.admission import private
 from gputrim.ray_integration.admission.jobs import ADMITTED_KEY, CLASS_KEY
 from gputrim.ray_integration.admission.latch import WINDOW, Latch
 from gputrim.ray_integration.admission.messages import (
@@ -34,7 +33,8 @@ from gputrim.ray_integration.admission.messages import (
 from gputrim.ray_integration.gate import Send
 from gputrim.ray_integration.notices import say_once
 from gputrim.ray_integration.owner import current_owner
-from gputrim.ray_integration.private import id_of, job_metadata
+from gputrim.ray_integration.private import gate, process
+from gputrim.ray_integration.private.calls import id_of
 
 _POLL_S = 0.1
 _HEARTBEAT_S = 1.0
@@ -74,7 +74,7 @@ class Line:
     @classmethod
     def open(cls, session: object) -> Self | None:
         """None in a job that was admitted whole."""
-        metadata, owner = job_metadata(), current_owner()
+        metadata, owner = process.job_metadata(), current_owner()
         if metadata.get(ADMITTED_KEY):
             return None
         named = metadata.get(CLASS_KEY) or os.environ.get("GPUTRIM_CLASS", "")
@@ -86,7 +86,7 @@ class Line:
             number = self._next_number
             self._next_number += 1
             self._passed.add(number)  # in case `send` raises
-            sent = send({private.GATE_ARGUMENT: self._latch.gate(number)})
+            sent = send({gate.GATE_ARGUMENT: self._latch.gate(number)})
             self._passed.remove(number)
             inputs = [value for value in arguments if isinstance(value, ray.ObjectRef)]
             if isinstance(sent, ray.actor.ActorHandle):
@@ -103,7 +103,7 @@ class Line:
             time.sleep(_POLL_S if self.is_gated else _HEARTBEAT_S)
             try:
                 # Always in this order: `submit` holds ours while Ray takes its own.
-                with self._lock, private.while_connected(self._session) as connected:
+                with self._lock, process.while_connected(self._session) as connected:
                     if not connected:
                         break
                     knock = self._knock(self._ready())
@@ -129,7 +129,7 @@ class Line:
         ended = [work for work in watched if work.result in done]
         if time.monotonic() - self._actors_checked_s > _HEARTBEAT_S:
             self._actors_checked_s = time.monotonic()
-            ended += [work for work in watched if work.actor_id and private.has_died(work.actor_id)]
+            ended += [work for work in watched if work.actor_id and process.has_died(work.actor_id)]
         for work in ended:
             self._holding.pop(work.ticket.number, None)
             if self._waiting.pop(work.ticket.number, None):  # cancelled
@@ -172,7 +172,7 @@ class Line:
     def _follow(self, answer: Answer) -> None:
         if answer.notice:
             say_once(f"gputrim: GPU work is held. {answer.notice}", about=answer.notice_about)
-        with self._lock, private.while_connected(self._session) as connected:
+        with self._lock, process.while_connected(self._session) as connected:
             self.is_gated = answer.gated
             if not answer.gated:
                 # The service counts these from Ray's own tables, if it comes back.

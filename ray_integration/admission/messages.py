@@ -72,9 +72,14 @@ class JobOrder:
 
 class Stage(StrEnum):
     QUEUED = "queued"
+    PENDING = "pending"  # its turn has come, and Ray has yet to start it
     SUBMITTED = "submitted"
     REFUSED = "refused"  # by Ray
     CANCELLED = "cancelled"
+
+    @property
+    def is_waiting(self) -> bool:
+        return self in (Stage.QUEUED, Stage.PENDING)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,3 +88,4 @@ class JobStatus:
     stage: Stage
     reason: str = ""
     held_by: str | None = None  # an account and its quota
+    needs_service: bool = False  # it would stay queued if the service died now

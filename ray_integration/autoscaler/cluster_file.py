@@ -14,8 +14,7 @@ from gputrim.common.config.root import Config
 from gputrim.common.config.writing import Settings, merged
 from gputrim.common.errors import GputrimError
 from gputrim.common.units import parse_size_mib
-from gputrim.ray_integration.autoscaler import launcher_api
-from gputrim.ray_integration.autoscaler.hardware import GPU_MEMORY_MIB, hardware_of
+from gputrim.ray_integration.autoscaler.hardware import GPU_MEMORY_MIB, Hardware, hardware_of
 from gputrim.ray_integration.autoscaler.settings import (
     KEY,
     AutoscalerSettings,
@@ -23,6 +22,7 @@ from gputrim.ray_integration.autoscaler.settings import (
     unwrapped,
 )
 from gputrim.ray_integration.autoscaler.view import ACCELERATOR_PREFIX, GPU
+from gputrim.ray_integration.private import launcher
 
 _WRAPPABLE = ("aws", "gcp", "azure", "local", "fake_multinode", "aliyun", "vsphere", "external")
 T = TypeVar("T")
@@ -129,7 +129,7 @@ def _cluster(text: str, written: Any) -> Cluster:
         raise ValueError(
             f"gputrim can wrap {', '.join(_WRAPPABLE)}, but not {provider.get('type')}"
         )
-    complete, prepared = launcher_api.completed({**written, "provider": provider})
+    complete, prepared = launcher.completed({**written, "provider": provider})
     for name in settings.node_types:
         _check_known(name, prepared["available_node_types"])
     return Cluster(
@@ -146,7 +146,10 @@ def _cluster(text: str, written: Any) -> Cluster:
 
 
 def _node_type(node: Mapping[str, Any], stated: NodeTypeSettings) -> NodeType:
-    hardware = hardware_of(node.get("node_config", {}))
+    try:
+        hardware = hardware_of(node.get("node_config", {}))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        hardware = Hardware()  # Ray leaves node_config to the cloud to judge
     labels = node.get("labels", {})
     resources = {name: n for name, n in {GPU: hardware.gpus, "CPU": hardware.cpus}.items() if n}
     resources |= node.get("resources", {})

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from gputrim.common.errors import GputrimError
 from gputrim.common.units import parse_size_mib
-from gputrim.ray_integration.autoscaler import private
 from gputrim.ray_integration.autoscaler.choice import choose, unused_machine
 from gputrim.ray_integration.autoscaler.cluster_file import Cluster
 from gputrim.ray_integration.autoscaler.view import ACCELERATOR_PREFIX, GPU, Phase, Shape, View
+from gputrim.ray_integration.private.autoscaler import dry_request, stock_launches, view_of
 
 _NUMBER = r"\d{1,6}(?:\.\d*)?|\.\d+"
 _DEMAND = re.compile(rf"(\d{{1,7}})[xX\N{{MULTIPLICATION SIGN}}]({_NUMBER})((?:,\w+=[^,]+)*)")
@@ -58,7 +58,7 @@ def _parse(text: str) -> tuple[int, Shape]:
 
 
 def stock_bill(cluster: Cluster, demand: Counter[Shape]) -> Bill:
-    nodes = private.stock_launches(private.dry_request(cluster, demand))
+    nodes = stock_launches(dry_request(cluster, demand))
     return _bill(cluster, nodes, left_waiting(cluster, demand, nodes).total())
 
 
@@ -77,7 +77,7 @@ def gputrim_bill(cluster: Cluster, demand: Counter[Shape]) -> Bill:
 
 def _view(cluster: Cluster, demand: Counter[Shape]) -> View:
     prices = {name: each.price_per_hour for name, each in cluster.node_types.items()}
-    return private.view_of(private.dry_request(cluster, demand), prices, {})
+    return view_of(dry_request(cluster, demand), prices, {})
 
 
 def _bill(cluster: Cluster, nodes: Counter[str], unplaced: int) -> Bill:

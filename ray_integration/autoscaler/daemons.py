@@ -31,6 +31,7 @@ _CONFIG, _TOKEN, _ENVIRONMENT = _FOLDER / "gputrim.toml", _FOLDER / "token", _FO
 _LOCK = _FOLDER / "supervisor.pid"
 _SHELL_LINE = "if [ -f ~/.gputrim/env ]; then . ~/.gputrim/env; fi"
 _GPUTRIM = (sys.executable, "-c", "from gputrim.cli.main import main; main()")
+_SHARED = "settings"  # with the head, for every node that may join the cluster
 _RESTART_EVERY_S = 5
 _HEAD_AWAY_S = 60
 _WAIT_FOR_SETTINGS_S = 15  # it holds up the worker's start
@@ -117,26 +118,26 @@ def _of_cluster(cluster_file: Path) -> Settings:
 
 def _share_settings(cluster_file: Path, config: Config) -> str:
     """Opens the service to the workers, and tells them how to reach it. Returns Ray's address."""
-    from gputrim.ray_integration.autoscaler import launcher_api
-    from gputrim.ray_integration.private import Gcs
+    from gputrim.ray_integration.private.gcs import Gcs
 
-    address = Gcs(config.ray.address).head()
+    gcs = Gcs(config.ray.address)
+    address = gcs.head()
     host = address.rpartition(":")[0]
     service = {"host": host.strip("[]"), "url": f"http://{host}:{config.service.port}"}
     settings = merged({"service": service, "ray": {"address": address}}, _of_cluster(cluster_file))
     if os.environ.get("RAY_AUTH_MODE") == "disabled" or not operator_token(config):
         # Without Ray's own token, whoever can read this one can already run code on the cluster.
         settings = {**settings, "token": secrets.token_hex(32)}
-    launcher_api.share(address, json.dumps(settings).encode())
+    gcs.put(_SHARED, json.dumps(settings).encode())
     write_toml(_CONFIG, _localized(settings))
     return address
 
 
 def _of_head(join: str | None) -> Settings:
-    from gputrim.ray_integration.autoscaler import launcher_api
+    from gputrim.ray_integration.private.gcs import Gcs
 
     deadline = time.monotonic() + _WAIT_FOR_SETTINGS_S
-    while not (shared := launcher_api.shared(str(join))):
+    while not (shared := Gcs(str(join)).get(_SHARED)):
         if time.monotonic() > deadline:
             raise GputrimError("gputrim does not run on the head")
         time.sleep(1)

@@ -60,12 +60,13 @@ def hardware_of(node_config: Mapping[str, Any]) -> Hardware:
         node_config.get("InstanceType")
         or node_config.get("machineType")
         or node_config.get("azure_arm_parameters", {}).get("vmSize")
-    )
+    ).rpartition("/")[2]  # GCP also takes its names as paths
     if name not in _MACHINES and (attached := node_config.get("guestAccelerators")):
-        cpus = re.fullmatch(r"n1-\w+-(\d+)", name)
+        cpus = re.fullmatch(r"(?:n1-\w+-|custom-)(\d+)(?:-\d+)?", name)
+        model = re.search(r"nvidia-(?:tesla-)?(\w+)", str(attached[0].get("acceleratorType")))
         return Hardware(
-            str(attached[0].get("acceleratorType")).rpartition("-")[2].upper(),
-            attached[0].get("acceleratorCount"),
+            model[1].upper() if model else None,
+            int(attached[0].get("acceleratorCount", 0)),
             int(cpus[1]) if cpus else None,
         )
     return _MACHINES.get(name, Hardware())

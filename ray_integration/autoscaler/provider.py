@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from gputrim.ray_integration.autoscaler import launcher_api
 from gputrim.ray_integration.autoscaler.settings import KEY, unwrapped
+from gputrim.ray_integration.private import launcher
 
 logger = logging.getLogger("ray.gputrim")
 Cluster = dict[str, Any]
@@ -23,7 +23,7 @@ class Provider:
         except Exception:
             logger.exception("gputrim could not start, so Ray chooses nodes as usual.")
         own = unwrapped(provider_config)
-        return launcher_api.provider_class(own)(own, cluster_name)
+        return launcher.provider_class(own)(own, cluster_name)
 
     @staticmethod
     def bootstrap_config(cluster_config: Cluster) -> Cluster:
@@ -37,16 +37,16 @@ class Provider:
 def _as_unwrapped(cluster: Cluster, step: Callable[[Any], Callable[[Cluster], Cluster]]) -> Cluster:
     wrapper = {key: cluster["provider"][key] for key in ("type", "module", KEY)}
     own = unwrapped(cluster["provider"])
-    result = step(launcher_api.provider_class(own))({**cluster, "provider": own})
+    result = step(launcher.provider_class(own))({**cluster, "provider": own})
     return {**result, "provider": result["provider"] | wrapper}
 
 
 def _take_over() -> None:
-    match launcher_api.running_autoscaler():
+    match launcher.running_autoscaler():
         case 1:
             logger.warning("gputrim needs autoscaler v2. Under v1, Ray chooses nodes as usual.")
         case 2:
             # Imported here, so that `ray up` needs no solver and a fault in it stops nothing.
-            from gputrim.ray_integration.autoscaler import private
+            from gputrim.ray_integration.autoscaler import priced
 
-            private.install()
+            priced.install()

@@ -7,10 +7,11 @@ import pytest
 import ray
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler
 
-from gputrim.ray_integration.autoscaler import planner, private
+from gputrim.ray_integration.autoscaler import planner, priced
 from gputrim.ray_integration.autoscaler.cluster_file import read_cluster
 from gputrim.ray_integration.autoscaler.provider import Provider
 from gputrim.ray_integration.autoscaler.view import Shape
+from gputrim.ray_integration.private.autoscaler import dry_request
 from support.autoscaling import FAKE_PROVIDER, cluster_file, node_type
 
 STOCK, CHEAPEST = {"big": 1}, {"small": 4}
@@ -19,7 +20,7 @@ STOCK, CHEAPEST = {"big": 1}, {"small": 4}
 @pytest.fixture
 def said(monkeypatch):
     lines = []
-    monkeypatch.setattr(private.logger, "handle", lambda record: lines.append(record.getMessage()))
+    monkeypatch.setattr(priced.logger, "handle", lambda record: lines.append(record.getMessage()))
     return lines
 
 
@@ -27,12 +28,14 @@ def said(monkeypatch):
 def launches(tmp_path, monkeypatch):
     monkeypatch.setattr(planner, "_SETTLE_S", 0)
     path = cluster_file(tmp_path, {"small": node_type(1), "big": node_type(4, 16)})
-    request = private.dry_request(read_cluster(path), Counter({Shape.of({"GPU": 1}): 4}))
+    request = dry_request(read_cluster(path), Counter({Shape.of({"GPU": 1}): 4}))
     prices = {"small": {"price_per_hour": 0.5}, "big": {"price_per_hour": 16}}
 
     def after_two_updates(**changes):
         settings = {"wraps": {"type": "aws"}, "node_types": prices, **changes}
-        scheduler = private.PricedScheduler(ResourceDemandScheduler(), lambda: settings, "unused")
+        scheduler = priced.PricedScheduler(
+            ResourceDemandScheduler(), lambda: {"gputrim": settings}, "unused"
+        )
         scheduler.schedule(request)
         return {each.instance_type: each.count for each in scheduler.schedule(request).to_launch}
 
@@ -69,7 +72,7 @@ def test_missing_prices_are_said_once(launches, said):
 def test_the_provider_is_made_even_if_gputrim_cannot_start(monkeypatch, said):
     monkeypatch.setenv("RAY_FAKE_CLUSTER", "1")
     monkeypatch.setattr(sys, "argv", ["ray/autoscaler/v2/monitor.py"])
-    monkeypatch.setattr(private, "install", lambda: 1 / 0)
+    monkeypatch.setattr(priced, "install", lambda: 1 / 0)
     wrapper = {
         "type": "external",
         "module": "any",

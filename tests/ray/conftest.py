@@ -13,8 +13,9 @@ SETTINGS = {"rightsize": {"only_when_contended": False, "control_every": 0}}
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with RayCluster(NODES, dashboard=True) as started:
+def cluster(request):
+    environment = getattr(request.module, "ENVIRONMENT", {})
+    with RayCluster(NODES, dashboard=True, environment=environment) as started:
         yield started
 
 

@@ -13,6 +13,7 @@ SETTINGS = {
     "rightsize": {"mode": "observe"},
     "fair_share": {"max_jobs": 1, "accounts": {"capped": {"max_gpus": 1}}},
 }
+ENVIRONMENT = {"RAY_JOB_START_TIMEOUT_SECONDS": "20"}  # less than the standby waits
 
 
 def submit(cluster, *arguments):
@@ -71,8 +72,36 @@ def test_a_job_that_could_never_start_is_refused(cluster, site):
         submit(cluster, "--gpus", "2", "--", "true")
 
 
-def test_with_no_service_a_job_goes_straight_to_ray(cluster, site):
+def test_with_no_service_every_job_still_runs_once(cluster, site, tmp_path):
+    """One is queued behind a quota, one waits in Ray past its patience, and one comes later."""
+    both_cards = ("--account", "free", "--gpus", "2")
+    ran = {name: tmp_path / name for name in ("pending", "queued", "cancelled")}
+
+    def once(name):
+        return "--", "sh", "-c", f"echo ran >>{ran[name]}"
+
+    enqueue(cluster, *both_cards, *until(tmp_path / "wide"))
+    wait_for("the wide job", (tmp_path / "wide.started").exists)
+    enqueue(cluster, "--gpus", "1", *until(tmp_path / "narrow"))
+    wait_for("the narrow job", (tmp_path / "narrow.started").exists)
+    cancelled = enqueue(cluster, *both_cards, *once("cancelled"))
+    wait_for("its turn", lambda: status(site, cancelled)["stage"] == "pending")
+    assert "cancelled" in submit(cluster, "--cancel", cancelled).stdout
+    pending = enqueue(cluster, *both_cards, *once("pending"))
+    wait_for("its turn", lambda: status(site, pending)["stage"] == "pending")
+    queued = enqueue(cluster, "--task-gpus", "1", *once("queued"))
+    assert status(site, queued)["stage"] == "queued"
+
     site.kill("service")
-    done = submit(cluster, "--gpus", "2", "--", "echo", "it ran")
+    done = submit(cluster, "--task-gpus", "2", "--", "echo", "it ran")
     assert "it ran" in done.stdout
     assert "straight to Ray" in done.stderr
+    wait_for("the queued job", ran["queued"].exists)
+    (tmp_path / "wide").touch()
+    wait_for("the pending job", ran["pending"].exists)
+
+    site.start_service()
+    for job_id in (pending, queued):
+        wait_for("its stage", lambda job_id=job_id: status(site, job_id)["stage"] == "submitted")
+    assert [path.read_text() for path in ran.values() if path.exists()] == ["ran\n"] * 2
+    assert not ran["cancelled"].exists()

@@ -150,6 +150,10 @@ def test_a_trimmed_task_behaves_as_a_task_does(cluster, site):
         class OwnError(Exception):
             pass
 
+        class OddError(Exception):
+            def __init__(self, _cannot, _be_unpickled):
+                super().__init__("odd input")
+
         def held():
             return ray.get_runtime_context().get_assigned_resources()["GPU"]
 
@@ -161,6 +165,8 @@ def test_a_trimmed_task_behaves_as_a_task_does(cluster, site):
                 starts.write(f"{os.getpid()}\n")
             if what == "raise":
                 raise OwnError("bad input")
+            if what == "odd":
+                raise OddError(1, 2)
             if what == "crash" and held() < 1:
                 os._exit(1)
             while what.startswith("wait"):
@@ -191,7 +197,11 @@ def test_a_trimmed_task_behaves_as_a_task_does(cluster, site):
                 ray.get(failing)
             assert "in work" in str(caught.value)
             assert "upervisor" not in str(caught.value)
-        assert len(Path("raise").read_text().split()) == 1
+        with pytest.raises(ray.exceptions.UnserializableException, match="odd input"):
+            ray.get(work.remote("odd"))
+        assert [len(Path(name).read_text().split()) for name in ("raise", "odd")] == [1, 1]
+        with pytest.raises(TypeError, match="what"):
+            work.remote()
 
         for wait, name, force in zip(waits, ("wait-1", "wait-2"), (False, True), strict=True):
             wait_for("its start", lambda name=name: Path(name).exists() and Path(name).read_text())
@@ -206,6 +216,29 @@ def test_a_trimmed_task_behaves_as_a_task_does(cluster, site):
     starts, told = drive(cluster, user, GPUTRIM="8G")
     assert starts == [1, 1]
     assert any("already yielded" in line for line in told)
+
+
+def test_no_task_is_lost_where_workers_cannot_import_gputrim(cluster, site, tmp_path):
+    def user(folder):
+        lacking = {"env_vars": {"PYTHONPATH": folder}}
+        held = []
+        for of_job, of_task in ((None, lacking), (lacking, None)):
+            ray.init(runtime_env=of_job)
+
+            @ray.remote(num_gpus=1, runtime_env=of_task)
+            def work():
+                with pytest.raises(ImportError):
+                    import gputrim  # noqa: F401
+                return ray.get_runtime_context().get_assigned_resources()["GPU"]
+
+            held.append(ray.get(work.remote()))
+            ray.shutdown()
+        return held
+
+    (tmp_path / "gputrim.py").write_text("raise ImportError('it is not installed')")
+    (trimmed, whole), told = drive(cluster, user, str(tmp_path), GPUTRIM="4G")
+    assert trimmed < whole == 1
+    assert any("cannot start" in line for line in told)
 
 
 def test_a_tune_trial_shrinks_with_its_group_and_gets_it_back_after_a_failure(cluster, site):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from gputrim.common.config.rightsize import RightsizeSettings
 from gputrim.common.decide.trims import Need
 from gputrim.common.records.jobs import Resources, Slot, Snapshot
@@ -52,6 +54,13 @@ def test_work_joins_the_paid_node_that_stays_up_as_long_as_it_does():
     assert place(made, 7000, ends_at=T0 + 3600).node == "late"
 
 
-def test_with_no_node_up_it_asks_for_the_smallest_card_that_will_do():
+def test_with_no_node_up_it_names_a_type_only_if_some_are_too_small():
     made = placer(cards=CARDS)
-    assert [place(made, mib).gpu_type for mib in (7000, 20_000)] == ["t4", "a100"]
+    places = [place(made, mib) for mib in (7000, 20_000)]
+    assert [(each.gpus, each.gpu_type) for each in places] == [(0.475, None), (0.25, "a100")]
+
+
+def test_work_never_queues_for_a_type_whose_nodes_lack_its_cpus():
+    made = placer(node(cpus=64), replace(SMALL, cpus=4, gpus=64))
+    places = [place(made, 7000, requested=Resources(gpus=1, cpus=32)) for _ in range(20)]
+    assert {each.gpu_type for each in places} == {"a100"}

@@ -7,9 +7,9 @@ from gputrim.common.decide.fair_share import Standing
 from gputrim.common.decide.ledger import Ledger
 from gputrim.common.records.jobs import Kind, Snapshot
 from gputrim.ray_integration.admission.desk import Desk
-from gputrim.ray_integration.admission.headroom import Gpus
 from gputrim.ray_integration.admission.lag import Lag
 from gputrim.ray_integration.admission.messages import Holding, Knock, Tenant, Ticket
+from gputrim.ray_integration.tables import Gpus
 from support.records import T0, job
 
 SETTINGS = FairShareSettings.model_validate({"accounts": {"capped": {"max_gpus": 4}}})

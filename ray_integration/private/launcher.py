@@ -1,4 +1,4 @@
-"""The private parts of Ray's cluster launcher that gputrim calls."""
+"""Ray's cluster launcher: providers, defaults and validation."""
 
 import contextlib
 import copy
@@ -9,14 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ray._raylet
 from jsonschema import ValidationError  # type: ignore[import-untyped]
 from ray.autoscaler._private import providers, util
 from ray.autoscaler._private.local.config import LOCAL_CLUSTER_NODE_TYPE
 
 _MONITORS = {("_private", "monitor.py"): 1, ("v2", "monitor.py"): 2}
-_SHARED = (b"gputrim", b"settings")  # a namespace and a key
-_TIMEOUT_S = 10
 
 
 def provider_class(provider: dict[str, Any]) -> Any:
@@ -70,17 +67,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def share(gcs_address: str, value: bytes) -> None:
-    """Leaves a value with the head, for every node that may join the cluster."""
-    namespace, key = _SHARED
-    ray._raylet.GcsClient(gcs_address).internal_kv_put(key, value, True, namespace, _TIMEOUT_S)
-
-
-def shared(gcs_address: str) -> bytes | None:
-    namespace, key = _SHARED
-    value: bytes | None = ray._raylet.GcsClient(gcs_address).internal_kv_get(
-        key, namespace, _TIMEOUT_S
-    )
-    return value
