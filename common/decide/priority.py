@@ -5,6 +5,7 @@ short does, so a long job is overtaken only for a while; and a job that shares a
 lifted over one that waits for a whole GPU, which a stream of sharers would starve.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from gputrim.common.records.jobs import Job, PriorityWeights, Snapshot
 _STEPS = 20  # each change costs the scheduler an update, so offsets move in steps
 _MOVES_AT_STEPS = 0.75  # more than a half, so that a forecast between two steps does not flicker
 _RETRY_S = 600  # a change that keeps failing, or being undone, is one decision for this long
+_MOST_UPDATES = 200  # at one look, however long the queue: each is a call to the scheduler
 _LEAST_POINTS = 100
 _SHORT_S = 3600
 
@@ -113,8 +115,27 @@ def prioritize(
     penalty_of: Callable[[Job], float],
     blocked_s: BlockedTimes,
     config: Config,
+) -> list[Decision]:
+    """Decisions for waiting jobs whose offset should change. Small changes may have to wait."""
+    changes = list(_changes(snapshot, runtimes, penalty_of, blocked_s, config))
+    enforced = (change for change in changes if change.mode is Mode.ENFORCE)
+    advice = (change for change in changes if change.mode is not Mode.ENFORCE)
+    return [*heapq.nsmallest(_MOST_UPDATES, enforced, key=_urgency), *advice]
+
+
+def _urgency(change: Decision) -> tuple[int, int]:
+    """Sharers fall first and rise last, so that none passes a job whose change is put off."""
+    move = (change.priority_offset or 0) - change.job.priority_offset
+    return (1 if move > 0 else -1) * change.job.held.is_share, -abs(move)
+
+
+def _changes(
+    snapshot: Snapshot,
+    runtimes: RuntimeModel,
+    penalty_of: Callable[[Job], float],
+    blocked_s: BlockedTimes,
+    config: Config,
 ) -> Iterator[Decision]:
-    """A decision for each waiting job whose offset should change."""
     now, weights = snapshot.at, snapshot.priority_weights
     if not weights or not (step := step_points(config.priority, weights)):
         return

@@ -38,6 +38,16 @@ def test_waiting_earns_the_whole_boost():
     assert offsets(waiting("1", "slow", submitted_at=T0 - 48 * 3600)) == {"1": 1000}
 
 
+def test_a_long_queue_gets_only_the_largest_changes_and_sharers_rise_last():
+    queue = [
+        waiting(f"{name}{number}", name, granted=granted)
+        for name, granted in (("slow", None), ("quick", None), ("quick", SHARE))
+        for number in range(150 * bool(granted), 150 + 150 * bool(granted))
+    ]
+    first = [f"quick{number}" for number in range(150)] + [f"slow{number}" for number in range(50)]
+    assert list(offsets(*queue)) == first
+
+
 def test_the_penalty_is_taken_off():
     plain, fined = (offsets(waiting("1", "slow"), penalty=p)["1"] for p in (0, 1))
     assert fined == plain - 1000
@@ -85,7 +95,7 @@ def test_a_change_that_does_not_take_is_not_a_new_decision_at_every_look():
     def occasion(after_s):
         pending = (waiting("1", "quick"),)
         snapshot = Snapshot(at=T0 + after_s, pending=pending, priority_weights=WEIGHTS)
-        return next(prioritize(snapshot, RUNTIMES, lambda _: 0, {}, ENFORCE)).occasion
+        return prioritize(snapshot, RUNTIMES, lambda _: 0, {}, ENFORCE)[0].occasion
 
     assert occasion(0) == occasion(30) != occasion(600)
 

@@ -9,7 +9,7 @@ from gputrim.sandbox.slurm_conf import ClusterSpec, NodeSpec
 from support.slurm_jobs import SMALL
 
 SPEC = ClusterSpec(nodes=[NodeSpec(name, gpus=16, cpus=64) for name in ("n1", "n2")])
-# Slurm has no call that updates many jobs, so each change of priority would be one.
+# Slurm has no call that updates many jobs, so each change of priority is one, up to a cap.
 SETTINGS = {"report": {"append_summary": True}, "priority": {"mode": "advise"}}
 # What Slurm's own commands and daemons send to run a job.
 SLURMS_OWN = re.compile("MESSAGE_|ACCOUNTING_|REQUEST_(SUBMIT|COMPLETE|STEP_COMPLETE|STATS|PING)")
