@@ -19,8 +19,8 @@ HEAD = """\
 One TOML file: the one named by `--config`, else by `GPUTRIM_CONFIG`, else
 `/etc/gputrim/gputrim.toml`. Every setting is optional. A name that ends in `_s` takes seconds or a
 text such as `"90s"`, `"2h"` or `"30d"`. Users' commands read the file too, so keep secrets out of
-it: a database password goes in the service user's `~/.pgpass`. If a webhook's address is secret,
-start the service with a private copy of the file that adds it.
+it: a database password goes in the service user's `~/.pgpass`, and tokens and a webhook's URL in
+files of their own.
 
 ```toml
 mode = "advise"

@@ -50,7 +50,7 @@ class SweepFeature(Feature):
 
     def decided(self, entries: Sequence[JournalEntry]) -> None:
         settings = self.service.config.notify
-        if settings.smtp_host or settings.webhook_url:
+        if settings.smtp_host or settings.webhook_file:
             return
         for entry in entries:
             if entry.decision.action is Action.TRIM and entry.outcome is Outcome.DONE:

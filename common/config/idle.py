@@ -81,4 +81,5 @@ class IdleSettings(PolicySection):
     """Jobs that are never warned, released or charged for idling."""
     releasable: JobSelection = Field(default_factory=JobSelection)
     """Jobs that are released although they may hold unsaved state: interactive sessions with GPU
-    memory in use, and Ray work with a live owner or a name. Others are only reported."""
+    memory in use, parts of heterogeneous jobs, and Ray work with a live owner or a name. Others
+    are only reported."""

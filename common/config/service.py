@@ -59,8 +59,9 @@ class NotifySettings(Section):
     """The From address."""
     mail_domain: str | None = None
     """Mail goes to USER@this domain. Unset, it goes to the bare user name."""
-    webhook_url: str | None = None
-    """Receives each notice as JSON, with `user`, `subject` and `text`."""
+    webhook_file: Path | None = None
+    """Holds a URL that receives each notice as JSON, with `user`, `subject` and `text`. Such a URL
+    is often a secret, so make the file readable only by the service."""
 
 
 class Prices(Section):

@@ -97,7 +97,7 @@ class Job:
     priority_offset: int = 0  # gputrim's current adjustment
     wants_checkpoint: bool = False  # it asked for a signal before it is stopped
     abandoned: bool = False  # Ray: the job that made it has ended
-    holds_state: bool = False  # Ray: an actor with a live owner or a name
+    holds_state: bool = False  # a Ray actor with a live owner or a name; part of a Slurm het job
 
     @property
     def held(self) -> Resources:

@@ -14,8 +14,10 @@ from email.message import EmailMessage
 import httpx
 
 from gputrim.common.config.service import NotifySettings
+from gputrim.common.errors import GputrimError
 from gputrim.common.records.decisions import Action, Decision
 from gputrim.common.report.text import printable
+from gputrim.common.service.credentials import read_token
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,12 @@ class Notifier:
         self._quiet_until: dict[_Topic, float] = {}
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._deliver, name="notify", daemon=True)
-        if settings.smtp_host or settings.webhook_url:
+        self._webhook_url = read_token(settings.webhook_file)
+        if settings.webhook_file and not (self._webhook_url or "").startswith(("http:", "https:")):
+            raise GputrimError(
+                f"notify.webhook_file: no URL can be read from {settings.webhook_file}"
+            )
+        if settings.smtp_host or self._webhook_url:
             self._thread.start()
 
     def send(self, user: str, subject: str, text: str) -> None:
@@ -101,7 +108,7 @@ class Notifier:
             relay.send_message(mail)
 
     def _post(self, message: Message) -> None:
-        if url := self._settings.webhook_url:
+        if url := self._webhook_url:
             httpx.post(url, json=asdict(message), timeout=_TIMEOUT_S).raise_for_status()
 
 

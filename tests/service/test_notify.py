@@ -7,7 +7,10 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 
+import pytest
+
 from gputrim.common.config.service import NotifySettings
+from gputrim.common.errors import GputrimError
 from gputrim.common.records.decisions import Action, Decision, Mode, Policy
 from gputrim.common.service.notify import Notifier
 from support.records import T0, job
@@ -49,10 +52,11 @@ def warning(attempt):
     return Decision(job=attempt, reason="its GPU is idle", **fields)
 
 
-def test_an_array_gets_one_digest_and_its_later_tasks_one_more():
+def test_an_array_gets_one_digest_and_its_later_tasks_one_more(tmp_path):
     tasks = [warning(job(str(n), label=f"5_{n}", array_id="5")) for n in range(6)]
     with listening(Webhook) as (port, received):
-        notifier = Notifier(NotifySettings(webhook_url=f"http://127.0.0.1:{port}"))
+        (tmp_path / "webhook").write_text(f"http://127.0.0.1:{port}\n")
+        notifier = Notifier(NotifySettings(webhook_file=tmp_path / "webhook"))
         notifier.tell(tasks[:3])
         for task in tasks[3:]:
             notifier.tell([task])
@@ -69,3 +73,8 @@ def test_mail_goes_to_the_owner_alone_whatever_the_names_hold():
         notifier.tell([warning(job(label="7\nBcc: c@example.com"))])
         notifier.close()
     assert [(mail["To"], mail["Bcc"]) for mail in received] == [("alice@example.org", None)]
+
+
+def test_a_webhook_that_cannot_be_read_is_named_at_the_start(tmp_path):
+    with pytest.raises(GputrimError, match=r"notify\.webhook_file: no URL"):
+        Notifier(NotifySettings(webhook_file=tmp_path / "none"))
