@@ -7,14 +7,15 @@ With steps, three rows make a job, and it has a Jobstats summary. Without, each 
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import generated_history
+import psutil
 from predictions import show
 
 FORMS = {
@@ -27,15 +28,15 @@ FORMS = {
 def timed(command, path):
     started_s = time.perf_counter()
     arguments = [sys.executable, "-m", "gputrim.cli", command, path, "--json"]
-    child = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    child, peak_bytes = psutil.Popen(arguments, stdout=subprocess.DEVNULL), 0
+    while child.poll() is None:
+        with suppress(psutil.NoSuchProcess):  # a backtest may have a second process
+            family = child, *child.children(recursive=True)
+            peak_bytes = max(peak_bytes, sum(process.memory_info().rss for process in family))
+        time.sleep(0.05)
+    if child.returncode:
         sys.exit(f"{command} failed")
-    return {
-        "wall_s": time.perf_counter() - started_s,
-        "cpu_s": usage.ru_utime + usage.ru_stime,
-        "peak_gb": usage.ru_maxrss * 1024 / 1e9,
-    }
+    return {"wall_s": time.perf_counter() - started_s, "peak_gb": peak_bytes / 1e9}
 
 
 def main():
