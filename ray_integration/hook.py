@@ -3,15 +3,19 @@
 Every worker loads this module, so all that only GPU work needs is imported on first use.
 """
 
-from functools import cache, lru_cache
+import threading
+from functools import cache
 from typing import Any
 
 import ray
 
 from gputrim.ray_integration.notices import stepping_aside
 from gputrim.ray_integration.owner import metadata_from_environment
-from gputrim.ray_integration.private import calls, process, tune
+from gputrim.ray_integration.private import process, tune
 from gputrim.ray_integration.versions import TRUST_VARIABLE, is_known
+
+_submitters: dict[object, Any] = {}  # for the session that this process is in
+_starting = threading.Lock()  # two would each tell the service that they are this driver
 
 
 @cache
@@ -45,8 +49,7 @@ def _complaining(stock: Any) -> Any:
 def _rightsizing(stock: Any) -> Any:
     def remote(target: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         # With get_if_exists, Ray comes here again if it has to make the actor.
-        ours = options.get("num_gpus") and not options.get("get_if_exists") and _submitter()
-        if ours and not calls.is_unusual(target):
+        if options.get("num_gpus") and not options.get("get_if_exists") and (ours := _submitter()):
             return ours.submit((stock, target, args or (), kwargs or {}, options))
         return stock(target, args, kwargs, **options)
 
@@ -81,20 +84,24 @@ def _trial_failed(trial: Any) -> bool:
 
 
 def _submitter_in_use() -> Any:
-    return _submitter_for.cache_info().currsize and _submitter()
+    return _submitters and _submitters.get(process.session())
 
 
 def _submitter() -> Any:
     session = process.session()
-    return session and _submitter_for(session)
+    if session and session not in _submitters:
+        with _starting:
+            if session not in _submitters:
+                _submitters.clear()
+                _submitters[session] = _new_submitter(session)
+    return _submitters.get(session)
 
 
-@lru_cache(1)
-def _submitter_for(_session: object) -> Any:
+def _new_submitter(session: object) -> Any:
     try:
         from gputrim.ray_integration.submitter import Submitter
 
-        return Submitter()
+        return Submitter(session)
     except Exception as error:
         stepping_aside(error)
         return None

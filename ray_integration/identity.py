@@ -30,10 +30,11 @@ _INCIDENTAL_NUMBER = re.compile(
 _NUMBERS = (int, float)
 _DEEPEST = 4
 # Anything longer is data, and is described by its length.
+_LONGEST_NAME = 256
 _LONGEST_LIST = 16
 _LONGEST_MAPPING = 512
 
-_Plan = tuple[str, list[tuple[int, str, bool]]]  # names; each one's place, and if it is a number
+_Plan = tuple[str, list[tuple[int, str, type]]]  # the names; each one's place, name and type
 
 
 class Program:
@@ -67,8 +68,10 @@ class Program:
             plan = self._plans[shape] = self._plan(values, list(kwargs))
         names, places = plan
         return names, *[
-            values[place] if is_plain else describe(values[place], name)
-            for place, name, is_plain in places
+            values[place]
+            if kind in _NUMBERS or (kind is str and len(values[place]) <= _LONGEST_NAME)
+            else describe(values[place], name)
+            for place, name, kind in places
         ]
 
     def _plan(self, values: Sequence[Any], keywords: list[str]) -> _Plan:
@@ -76,7 +79,7 @@ class Program:
         count = len(values) - len(keywords)
         names = [*self._positional[:count], *["*"] * (count - len(self._positional)), *keywords]
         places = [
-            (place, name, type(value) in _NUMBERS)
+            (place, name, type(value))
             for place, (name, value) in enumerate(zip(names, values, strict=True))
             if not isinstance(value, ray.ObjectRef) and not _ignored(name, isinstance(value, Real))
         ]
@@ -111,7 +114,7 @@ def describe(value: Any, name: str = "", depth: int = 0) -> Hashable:
     if kind is str or isinstance(value, PurePath | str):
         text = str(value)
         # A prompt or a document matters by its length; a name, a path or a command by itself.
-        return ("text", len(text).bit_length()) if len(text) > 256 else text
+        return ("text", len(text).bit_length()) if len(text) > _LONGEST_NAME else text
     if isinstance(value, bytes | bytearray):
         return "bytes", len(value).bit_length()
     if depth < _DEEPEST:

@@ -44,42 +44,52 @@ class _Function:
         return known
 
 
+def _can_supervise(function: _Function, call: Call) -> bool:
+    """Ray refuses a wrong call at once. A worker's group changes with each task that it runs."""
+    _, _, args, kwargs, options = call
+    return function.program.accepts(args, kwargs) and not in_placement_group(options)
+
+
 class Submitter:
-    def __init__(self) -> None:
+    def __init__(self, session: object) -> None:
         self._link = link()
         self._owner = current_owner()
         self.trials = Trials(self._owner)
         self.supervision = Supervision()
         self._functions = weakref.WeakKeyDictionary[Any, dict[Request, _Function]]()
-        self._latest: dict[int, tuple[Any, Options, _Function]] = {}  # by the target's id
+        self._latest: dict[int, tuple[_Function, Options]] = {}  # by id, while the target lives
+        self._line = gate.open_line(session)
 
     def submit(self, call: Call) -> Any:
-        """Only the preparing is guarded: an error from Ray itself belongs to the caller."""
+        """Returns at once, as `.remote()` does, even if the work has to wait for its turn.
+
+        Only the preparing is guarded: an error from Ray itself belongs to the caller.
+        """
         _, target, args, kwargs, options = call
+        send: Send | None = None
+        known = None
         try:
-            prepare = self._actor if isinstance(target, ray.actor.ActorClass) else self._task
-            send, options = prepare(call)
+            latest = self._latest.get(id(target))
+            if latest is None or latest[1] != options:
+                if calls.is_unusual(target):
+                    options = {}  # so that it is not gated either
+                elif isinstance(target, ray.actor.ActorClass):
+                    send, options = self._actor(call)
+                else:
+                    latest = self._latest[id(target)] = self._function(target, options), options
+            if latest:
+                function = latest[0]
+                arguments = function.program.describe(args, kwargs)
+                known = function.known.get(arguments) or function.add(arguments)
+                if (gpus := self._link.trimmed_gpus(known)) and _can_supervise(function, call):
+                    send = self.supervision.prepare(known, target, args, kwargs, latest[1])
+                    options = {**options, "num_gpus": gpus}
         except Exception as error:
             stepping_aside(error)
-            send = partial(self._send, call, None)
-        return gate.submit(send, args, kwargs, options)
-
-    def _task(self, call: Call) -> tuple[Send, Options]:
-        """Returns how to send it, and the options that it is expected to hold."""
-        _, target, args, kwargs, options = call
-        latest = self._latest.get(id(target))
-        if latest is None or latest[0]() is not target or latest[1] != options:
-            latest = weakref.ref(target), options, self._function(target, options)
-            self._latest[id(target)] = latest
-        function = latest[2]
-        arguments = function.program.describe(args, kwargs)
-        known = function.known.get(arguments) or function.add(arguments)
-        gpus = self._link.trimmed_gpus(known)
-        # Ray refuses a wrong call at once. A worker's group changes with each task that it runs.
-        if gpus and function.program.accepts(args, kwargs) and not in_placement_group(options):
-            send = self.supervision.prepare(known, target, args, kwargs, latest[1])
-            return send, {**options, "num_gpus": gpus}
-        return partial(self._send, call, known), options
+        if (line := self._line) and line.is_gated and gate.may_wait(options):
+            send = send or partial(self._send, call, known)
+            return line.submit(send, [*args, *kwargs.values()], options["num_gpus"])
+        return send({}) if send else self._send(call, known, {})
 
     def _function(self, target: Any, options: Options) -> _Function:
         request = requests.for_task(target, options, self._owner)

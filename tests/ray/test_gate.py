@@ -76,6 +76,12 @@ def test_gated_calls_behave_as_ray_calls_do(cluster, site):
 
         holder = Holder.remote()
         assert ray.get(holder.held.remote()) == 1
+        def doubled(x):
+            return x
+
+        doubled.__ray_invocation_decorator__ = lambda call: lambda a, k: call([2 * a[0]], {})
+        decorated = ray.remote(num_gpus=1, max_calls=0)(doubled)
+        assert ray.get(decorated.remote(2)) == 4
         cancelled, plain = echo.remote(), echo.remote()
         chained = echo.remote(plain, key=ray.put(2))
         pair = echo.options(num_returns=2).remote(3)

@@ -24,7 +24,9 @@ def test_what_a_finished_job_left_behind_is_told_apart_and_released(cluster, sit
         ray.get([group.ready(), *(actor.__ray_ready__.remote() for actor in actors)])
 
     def operator():
-        from support.ray_scheduler import look, release
+        from dataclasses import replace
+
+        from support.ray_scheduler import look, release, restarted
 
         ray.init()
         own = ray.remote(num_gpus=0.25)(type("Own", (), {})).remote()
@@ -50,6 +52,12 @@ def test_what_a_finished_job_left_behind_is_told_apart_and_released(cluster, sit
         assert release(seen.running) == [False] * 4  # they are no longer what was judged
         ended = {job.id: job.state for job in look().ended}
         assert {ended[job.id] for job in seen.running if job.kind == "actor"} == {"cancelled"}
+
+        # Ray may give another start now than it did at first, which would make a second run.
+        stored = [
+            replace(j, started_at=j.started_at - 1) for j in look().ended if j.kind == "actor"
+        ]
+        assert {job.key for job in restarted(stored).ended} >= {job.key for job in stored}
         return facts
 
     drive(cluster, leave_behind, GPUTRIM_USER="alice")

@@ -1,5 +1,7 @@
 """How much the desk lets into Ray. The live side is in tests/ray."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from gputrim.common.config.fair_share import FairShareSettings
@@ -7,8 +9,9 @@ from gputrim.common.decide.fair_share import Standing
 from gputrim.common.decide.ledger import Ledger
 from gputrim.common.records.jobs import Kind, Snapshot
 from gputrim.ray_integration.admission.desk import Desk
+from gputrim.ray_integration.admission.jobs import JobRefusedError, offer
 from gputrim.ray_integration.admission.lag import Lag
-from gputrim.ray_integration.admission.messages import Holding, Knock, Tenant, Ticket
+from gputrim.ray_integration.admission.messages import Holding, JobOrder, Knock, Tenant, Ticket
 from gputrim.ray_integration.tables import Gpus
 from support.records import T0, job
 
@@ -77,3 +80,19 @@ def test_time_spent_waiting_inside_ray_is_not_taken_for_use():
         lag.observe({("physics", "alice"): 4, ("stuck", "bob"): 10}, T0 + at)
         lag.compare(Snapshot(at=T0 + at, running=running))
     assert lag.gpus == pytest.approx({("physics", "alice"): 1, ("stuck", "bob"): 3}, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("answer", "raised"),
+    [
+        ("500: No available agent to submit job, please try again later.", RuntimeError),
+        ("502: Bad Gateway", RuntimeError),
+        ("500: Traceback\nRuntimeError: Request failed with status code 400: no", JobRefusedError),
+    ],
+)
+def test_a_job_is_given_up_only_if_ray_calls_it_invalid(answer, raised):
+    client = Mock()
+    client.submit_job.side_effect = RuntimeError(f"Request failed with status code {answer}.")
+    order = JobOrder(id="job", tenant=Tenant(user="alice", account="a"), entrypoint="true")
+    with pytest.raises(raised):
+        offer(client, order, None)

@@ -14,6 +14,13 @@ def look():
     return _scheduler.snapshot(since=_started_at)
 
 
+def restarted(stored):
+    """The first look of a new service, whose store holds these runs."""
+    scheduler = RayScheduler(load_config())
+    scheduler.recall(stored)
+    return scheduler.snapshot(since=_started_at)
+
+
 def release(jobs):
     fixed = {"policy": Policy.IDLE, "action": Action.RELEASE, "mode": Mode.ENFORCE}
     decisions = [Decision(job=job, at=time.time(), reason="it is idle", **fixed) for job in jobs]
