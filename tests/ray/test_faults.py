@@ -169,23 +169,21 @@ def test_doctor_sees_the_service_the_agent_and_ray(cluster, site):
     assert doctor(cluster) == (0, {"service": "ok", "agents": "ok", "version": "ok"})
 
 
-def test_a_hung_head_and_a_second_service_disturb_nothing(cluster, site):
-    with MidRun(site, "hung_head") as run:
+def test_a_hung_head_a_blocked_driver_and_a_hung_agent_hold_up_nothing(cluster, site):
+    with MidRun(site, "hung") as run, blocked(cluster.cards_dir(cluster.nodes[0])):
         with hung(cluster.head_process()):
-            with cluster.spawn("gputrim", "serve", stderr=subprocess.PIPE) as second:
-                assert "another gputrim service" in second.communicate(timeout=120)[1]
-            assert second.returncode
             run.notice("service", "did not answer")
-        run.finish()
-
-
-def test_a_blocked_driver_and_then_a_hung_agent_hold_up_nothing_and_measure_nothing(cluster, site):
-    with MidRun(site, "blind") as run, blocked(cluster.cards_dir(cluster.nodes[0])):
-        run.notice("head", "cannot read the GPUs")
+            run.notice("head", "cannot read the GPUs")
         with hung(site.processes["head"]):
             run.finish()
-        next_look(site)
     assert peak_mib(run.runs()[-1]) is None
+
+
+def test_a_second_service_on_the_same_store_does_not_start(cluster, site):
+    with cluster.spawn("gputrim", "serve", stderr=subprocess.PIPE) as second:
+        assert "another gputrim service" in second.communicate(timeout=120)[1]
+    assert second.returncode
+    next_look(site)
 
 
 def test_a_moved_clock_neither_opens_a_gate_nor_keeps_it_shut(site, clock):
