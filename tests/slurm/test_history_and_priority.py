@@ -20,6 +20,10 @@ def test_a_short_job_is_lifted_over_a_long_one_and_a_sharer_is_not(cluster, site
     expected = {long: 100, sharer: 100, short: 1000}
     wait_for("the boosts", lambda: site_factors(cluster) == expected)
 
+    # Cancelled in its first second, it would read as a job that never ran.
+    wait_for(
+        "a second's use", lambda: cluster.queue("TimeUsed", jobs=holder)[0]["TimeUsed"] != "0:00"
+    )
     cluster.run("scancel", holder)
     cluster.wait_until_ended(long, sharer, short)
     starts = [int(cluster.attempts(job, "Start")[0]["Start"]) for job in (short, long, sharer)]
