@@ -21,11 +21,11 @@ from collections import Counter
 import numpy as np
 from scipy.optimize import LinearConstraint, milp
 
-from gputrim.ray_integration.autoscaler import private
 from gputrim.ray_integration.autoscaler.choice import choose
 from gputrim.ray_integration.autoscaler.cluster_file import Cluster, NodeType
 from gputrim.ray_integration.autoscaler.compare import gputrim_bill, left_waiting
 from gputrim.ray_integration.autoscaler.view import Shape
+from gputrim.ray_integration.private import autoscaler as private
 
 GIB = 2**30
 # Illustrative, in the manner of AWS's on-demand list: GPUs, CPUs, GiB, and dollars an hour.

@@ -1,6 +1,7 @@
 """`gputrim ray submit`."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from gputrim.common.errors import GputrimError
 from gputrim.common.service.client import ServiceClient
 from gputrim.ray_integration.admission.messages import JOBS_PATH
 from gputrim.sandbox.waiting import wait_for
+from support.manual import examples
 
 SETTINGS = {
     "rightsize": {"mode": "observe"},
@@ -30,6 +32,18 @@ def status(site, job_id):
 
 def until(path):
     return "--", "sh", "-c", f"touch {path}.started; until [ -e {path} ]; do sleep 0.1; done"
+
+
+def test_the_manuals_examples_run(cluster, site, tmp_path):
+    (tmp_path / "train.py").write_text("print('trained')")
+    wait, no_wait, cancel = (f"cd {tmp_path} && {example.line}" for example in examples("ray"))
+    assert "trained" in cluster.run("sh", "-c", wait).stdout
+    enqueue(cluster, *until(tmp_path / "ahead"))  # so that the next one is still there to cancel
+    wait_for("the job ahead", (tmp_path / "ahead.started").exists)
+    job_id = re.compile(r"gputrim_\w+")
+    queued = job_id.search(cluster.run("sh", "-c", no_wait).stdout)[0]
+    assert "cancelled" in cluster.run("sh", "-c", job_id.sub(queued, cancel)).stdout
+    (tmp_path / "ahead").touch()
 
 
 def test_a_queued_job_and_its_files_survive_a_restart(cluster, site, tmp_path):
