@@ -81,9 +81,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the locale
     try:
         build_app(sys.argv[1:])(prog_name="gputrim")
-    except GputrimError as error:
-        sys.exit(f"gputrim: {error}")
-    except OSError as error:  # a full disk, a closed folder: the system's words name the cause
+    except (GputrimError, OSError) as error:  # for a full disk, the system's words name the cause
         sys.exit(f"gputrim: {error}")
     except ModuleNotFoundError as error:
         library = str(error.name).partition(".")[0]

@@ -42,7 +42,7 @@ def main() -> None:
 
 def _side(submitted: int, completed: int, makespan_s: float) -> Side:
     """What each attempt held, and for how long, comes from Ray's own record of its tasks."""
-    from gputrim.ray_integration.private import Gcs
+    from gputrim.ray_integration.private.gcs import Gcs
     from gputrim.ray_integration.tables import Stage, WorkRow
 
     gcs, job_id = Gcs(os.environ["RAY_ADDRESS"]), ray.get_runtime_context().get_job_id()

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, cast
 
-from gputrim.common.records.decisions import Action, Decision, Mode, Policy
+from gputrim.common.decide.sweep import restore
+from gputrim.common.records.decisions import Decision
 from gputrim.common.records.jobs import Snapshot
 from gputrim.common.service.feature import Feature
 from gputrim.slurm_integration.client import JobRecord, SlurmClient
@@ -49,12 +50,4 @@ def _restore_urgent(snapshot: Snapshot, queue: Iterable[JobRecord]) -> Iterator[
     urgent = {job.id for job in queue if job.deadline}
     for job in snapshot.pending:
         if job.trimmed and job.id in urgent:
-            yield Decision(
-                policy=Policy.RIGHTSIZE,
-                action=Action.RESTORE,
-                job=job,
-                at=snapshot.at,
-                mode=Mode.ENFORCE,
-                reason="it goes back to its original request, because it has a deadline to meet",
-                resources=job.requested,
-            )
+            yield restore(job, "it has a deadline to meet", snapshot.at)

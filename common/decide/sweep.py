@@ -42,7 +42,7 @@ def sweep(
         setback = "a job like it had to be rerun" if job.workload.key in missed else None
         if reason := setback or forecast.suspended or _outgrown(job, forecast):
             if job.trimmed:
-                yield _restore(job, reason, snapshot.at)
+                yield restore(job, reason, snapshot.at)
         elif not job.trimmed and _runs_agree(forecast) and (terms := terms_for(job)):
             decision = rightsize(job, forecast, supply, terms, config, snapshot.at)
             if decision.resources and decision.resources.is_share:
@@ -70,7 +70,7 @@ def _agrees(bound_mib: float, with_mib: float) -> bool:
     return bound_mib <= with_mib * _AGREE_WITHIN + _AGREE_WITHIN_MIB
 
 
-def _restore(job: Job, reason: str, now: float) -> Decision:
+def restore(job: Job, reason: str, now: float) -> Decision:
     return Decision(
         policy=Policy.RIGHTSIZE,
         action=Action.RESTORE,

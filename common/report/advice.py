@@ -16,12 +16,12 @@ from gputrim.common.records.runs import GpuUsage, Run, Usage
 from gputrim.common.report.diagnosis import KEPT_BUSY, Bottleneck, Diagnosis, serves_requests
 from gputrim.common.report.phases import Phase
 from gputrim.common.report.signals import Signals
+from gputrim.common.report.text import first_few
 from gputrim.common.units import format_duration, format_size
 
 _MEMORY_MARGIN = 1.25
 _WORTH_SAYING = 0.1  # of the run
 _GIB = 1024
-_MOST_NAMED = 8
 # A bad address or instruction in a kernel, which is nearly always the program's fault.
 _PROGRAM_XIDS = frozenset({13, 31, 43})
 _CLEANUP_XID = 45  # follows other errors and kills, so it says nothing of its own
@@ -66,9 +66,7 @@ def gpu_name(gpu: GpuUsage, position: int) -> str:
 
 
 def _named(usage: Usage, positions: Sequence[int]) -> str:
-    names = ", ".join(gpu_name(usage.gpus[at], at) for at in positions[:_MOST_NAMED])
-    rest = len(positions) - _MOST_NAMED
-    return f"{names} and {rest} more" if rest > 0 else names
+    return first_few([gpu_name(usage.gpus[at], at) for at in positions])
 
 
 def advise(findings: Findings) -> tuple[tuple[Advice, ...], Resources | None]:

@@ -7,13 +7,13 @@ from gputrim.common.config.root import Config
 from gputrim.common.errors import GputrimError
 from gputrim.common.findings import Finding, Verdict
 from gputrim.common.records.codec import decode
+from gputrim.common.report.text import first_few
 from gputrim.common.service.client import ServiceClient
 from gputrim.common.units import format_duration
 
 PATH = "/v1/checkup"
 _LATE_AFTER_INTERVALS = 5
 _LATE_AFTER_AT_LEAST_S = 60
-_MOST_NAMED = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +59,7 @@ def check_service(config: Config, seen: Checkup | GputrimError) -> Iterator[Find
 
 
 def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(sorted(names)[:_MOST_NAMED]) + more
+    return first_few(sorted(names))
 
 
 def _is_late(age_s: float | None, interval_s: float) -> bool:

@@ -1,10 +1,10 @@
 """Forecasts in memory, for a process that must answer a submission without a query."""
 
-from collections import OrderedDict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gputrim.common.predict.names import name_key
+from gputrim.common.predict.recent import Recent
 from gputrim.common.records.codec import decode
 from gputrim.common.records.forecasts import Forecast
 from gputrim.common.records.jobs import Job
@@ -21,16 +21,13 @@ _MOST_FORECASTS = 200_000
 class ForecastCache:
     def __init__(self) -> None:
         self._revision = 0
-        self._records: OrderedDict[str, str] = OrderedDict()  # decoded only when asked for
+        self._records: Recent[str] = Recent(_MOST_FORECASTS)  # decoded only when asked for
         self._suspended: str | None = None
 
     def refresh(self, store: "Store") -> None:
         self._revision, changed = store.forecasts(self._revision, _MOST_FORECASTS)
         for key, record in changed.items():
-            self._records[key] = record
-            self._records.move_to_end(key)
-        while len(self._records) > _MOST_FORECASTS:
-            self._records.popitem(last=False)
+            self._records.put(key, record)
         everywhere = store.forecast(EVERY_WORKLOAD)  # by name, since it may be the oldest of all
         self._suspended = everywhere.suspended if everywhere else None
 

@@ -2,7 +2,3 @@
 
 Each worker imports some of these, so what it does not always need is imported on use.
 """
-
-from gputrim.ray_integration.private.gcs import Gcs
-
-__all__ = ["Gcs"]
